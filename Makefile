@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
+
+.PHONY: demo test test-hub test-wheel fuzz lint format bench clean
+
+demo: .venv/.dev
+	$(BIN)/python -m sample_models demo
+	$(BIN)/frostfold optimize build/models/demo.pt2
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n 2
+
+test-hub: .venv/.dev
+	$(QUIET) $(BIN)/pytest -q -m hub
+
+test-wheel: .venv/.dev
+	PYTHON=$(PYTHON) bash .ci/wheel
+
+PROGRAMS ?= 20000
+fuzz: .venv/.dev
+	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typecheck
+	ln -sfn ../../optimizer build/typecheck/frostfold
+	ln -sfn ../../cli build/typecheck/frostfold_cli
+	$(BIN)/mypy
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: .venv/.bench
+	$(QUIET) $(BIN)/python -m benchmarks.race --save build/bench/speedups.json $(ARGS)
+	$(BIN)/python -m benchmarks.chart build/bench/speedups.json build/bench/speedups.svg
+
+clean:
+	rm -rf build
+
+.venv/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install -q -c constraints.txt -e '.[bench]'
+	touch $@

@@ -1,0 +1,51 @@
+"""Assembles the commands."""
+
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+import frostfold
+from frostfold_cli.bench import bench
+from frostfold_cli.inspect import inspect
+from frostfold_cli.optimize import optimize
+from frostfold_cli.terminal import UNUSABLE
+from frostfold_cli.verify import verify
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (optimize, inspect, verify, bench):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"frostfold {frostfold.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Optimize torch.export programs: a .pt2 in, a smaller, faster, verified .pt2 out.
+
+    Exit codes: 0 done, 1 a verification or check failed, 2 bad usage or unusable input.
+    """
+
+
+def main() -> None:
+    try:
+        app()
+    except Exception:
+        # Python's own exit code, 1, would tell a CI script that a check had been made and had failed.
+        traceback.print_exc()
+        print("frostfold: this is a bug in frostfold. Nothing was written.", file=sys.stderr)
+        sys.exit(UNUSABLE)

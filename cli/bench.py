@@ -1,0 +1,59 @@
+"""`frostfold bench`"""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from rich.table import Table
+from typer import Argument, Option
+
+import frostfold
+from frostfold_cli import flags
+from frostfold_cli.terminal import plain, running, show, show_json, table
+
+_MOST_OPS = 15
+
+
+def bench(
+    models: Annotated[list[Path], Argument(metavar="A.pt2 [B.pt2 ...]", show_default=False)],
+    inputs: flags.Inputs = None,
+    seconds: Annotated[float, Option(min=0, help="How long to time each program.")] = 3.0,
+    threads: Annotated[int | None, Option(min=1, help="[default: torch's own]")] = None,
+    per_op: Annotated[bool, Option("--per-op", help="Also show where the time goes.")] = False,
+    imports: flags.Imports = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Time programs in turns, as frostfold.load runs them.
+
+    \b
+    Example:
+      frostfold bench model.pt2 model.frozen.pt2 --per-op
+    """
+    with running(as_json) as progress:
+        progress("Timing")
+        result = frostfold.bench(
+            *models, inputs=inputs, seconds=seconds, threads=threads, per_op=per_op, imports=imports or ()
+        )
+    if as_json:
+        show_json(result)
+    else:
+        show(_latencies(result), _breakdown(result) if per_op else None)
+
+
+def _latencies(result: frostfold.Benchmark) -> Table:
+    grid = table(f"Program ({result.threads} threads)", ">Median ms", ">10%-90%", ">Speed-up", ">Load s")
+    for timing in result.timings:
+        speedup = result.timings[0].median / timing.median
+        spread = f"{timing.low:.2f}-{timing.high:.2f}"
+        grid.add_row(
+            plain(timing.name), f"{timing.median:.2f}", spread, f"{speedup:.2f}x", f"{timing.load_seconds:.2f}"
+        )
+    return grid
+
+
+def _breakdown(result: frostfold.Benchmark) -> Table:
+    grid = table("Op, ms under the profiler", *(f">#{number + 1}" for number in range(len(result.timings))))
+    overall = sum((Counter(timing.ops) for timing in result.timings), Counter[str]())
+    for op, _ in overall.most_common(_MOST_OPS):
+        grid.add_row(plain(op), *(f"{timing.ops[op]:.2f}" if op in timing.ops else "" for timing in result.timings))
+    return grid

@@ -1,0 +1,29 @@
+"""The flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[Path, Argument(metavar="MODEL.pt2", help="A file written by torch.export.save.", show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the report.")]
+Imports = Annotated[
+    list[str] | None,
+    Option("--import", metavar="MODULE", help="Import a module or .py file that registers custom ops. Repeatable."),
+]
+Inputs = Annotated[
+    Path | None,
+    Option(metavar="FILE|DIR", help="Your own inputs: a safetensors file keyed by input name, or a folder of them."),
+]
+Target = Annotated[str, Option(metavar="portable|cpu", help="Whose kernels the program may use.")]
+Exact = Annotated[bool, Option("--exact", help="Keep only rewrites whose results are bit-identical.")]
+Skip = Annotated[list[str] | None, Option(metavar="RULE", help="Turn a rule off. Repeatable.")]
+Keep = Annotated[
+    list[str] | None, Option(metavar="GLOB", help="Leave matching weights, modules or nodes as they are. Repeatable.")
+]
+MaxGrowth = Annotated[
+    str | None, Option(metavar="SIZE", help="How much the weights may grow in all.  [default: 2%, or 1MiB if more]")
+]
+Pin = Annotated[
+    list[str] | None, Option(metavar="DIM=N", help="Fix a dynamic dimension, such as input_ids.1=128. Repeatable.")
+]

@@ -1,0 +1,61 @@
+"""`frostfold optimize`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import frostfold
+from frostfold_cli import flags, views
+from frostfold_cli.terminal import running, show, show_json
+
+
+def optimize(
+    model: flags.Model,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="OUT.pt2", help="[default: MODEL.frozen.pt2]")
+    ] = None,
+    target: flags.Target = "portable",
+    device: Annotated[str, Option(metavar="cpu|cuda[:N]", help="Where constants are evaluated.")] = "cpu",
+    weights: Annotated[
+        str, Option(metavar="both|embedded|external", help="Store weights in the .pt2, in a .safetensors, or in both.")
+    ] = "both",
+    exact: flags.Exact = False,
+    skip: flags.Skip = None,
+    keep: flags.Keep = None,
+    max_growth: flags.MaxGrowth = None,
+    pin: flags.Pin = None,
+    imports: flags.Imports = None,
+    inputs: flags.Inputs = None,
+    no_verify: Annotated[bool, Option("--no-verify", help="Do not compare the result with the original.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Fold and rewrite a program, verify it and write it.
+
+    \b
+    Examples:
+      frostfold optimize model.pt2
+      frostfold optimize model.pt2 --target cpu -o fast.pt2
+      frostfold optimize model.pt2 --keep 'classifier.*' --pin input_ids.0=1
+    """
+    with running(as_json) as progress:
+        report = frostfold.optimize(
+            model,
+            output or model.parent / f"{model.name.removesuffix('.pt2')}.frozen.pt2",
+            target=target,
+            device=device,
+            weights=weights,
+            exact=exact,
+            skip=skip,
+            keep=keep,
+            max_growth=max_growth,
+            pin=pin,
+            imports=imports,
+            inputs=inputs,
+            verify=not no_verify,
+            progress=progress,
+        ).report
+    if as_json:
+        show_json(report)
+    else:
+        show(views.totals(report), views.changes(report), views.kernels(report), views.outcome(report))

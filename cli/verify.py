@@ -1,0 +1,35 @@
+"""`frostfold verify`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import frostfold
+from frostfold_cli import flags, views
+from frostfold_cli.terminal import FAILED, running, show, show_json
+
+
+def verify(
+    a: Annotated[Path, typer.Argument(metavar="A.pt2", help="The reference.", show_default=False)],
+    b: Annotated[Path, typer.Argument(metavar="B.pt2", help="The program to check against it.", show_default=False)],
+    inputs: flags.Inputs = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Allow no rounding error.")] = False,
+    imports: flags.Imports = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Check that two programs give the same outputs and state. Exits 1 if not.
+
+    \b
+    Example:
+      frostfold verify model.pt2 model.frozen.pt2 --inputs batch.safetensors
+    """
+    with running(as_json) as progress:
+        progress("Verifying")
+        verification = frostfold.verify(a, b, inputs=inputs, exact=exact, imports=imports or ())
+    if as_json:
+        show_json(verification)
+    else:
+        show(views.verdict(verification))
+    if not verification.passed:
+        raise typer.Exit(FAILED)

@@ -1,0 +1,1 @@
+"""Questions about a program. Nothing here edits it."""

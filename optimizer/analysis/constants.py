@@ -1,0 +1,96 @@
+"""Which nodes have the same value on every call, and for each of the others, why not."""
+
+from enum import StrEnum
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from frostfold.analysis import ops
+from frostfold.analysis.effects import Effects, is_kept
+from frostfold.nodes import dtype, fake, is_getitem, is_tensor, operand, rank, symbols
+from frostfold.program import Program
+
+_UNPACKING = ops.named("bitwise_right_shift __rshift__ bitwise_left_shift __lshift__ bitwise_and __and__")
+
+
+class Reason(StrEnum):
+    INPUT = "input"
+    MUTATED = "mutated"
+    RETURNED = "returned"
+    RANDOM = "random"
+    SYMBOLIC = "symbolic shape"
+    QUANTIZED = "quantized weight"
+    KEPT = "kept"
+    UNKNOWN_OP = "unknown op"
+    TOO_LARGE = "too large"
+    VIEW = "view"
+
+
+class Constants:
+    """Looks at names and fake tensors only, never at a weight's values."""
+
+    def __init__(self, program: Program, effects: Effects) -> None:
+        self._program, self._effects = program, effects
+        self.reasons: dict[Node, Reason | None] = {}
+        self._from_weights: set[Node] = set()
+        for node in program.graph.nodes:
+            self.add(node)
+
+    def __contains__(self, node: Node) -> bool:
+        return self.reasons[node] is None
+
+    def add(self, node: Node) -> None:
+        if self._program.is_weight(node) or not self._from_weights.isdisjoint(node.all_input_nodes):
+            self._from_weights.add(node)
+        self.reasons[node] = self._value_blocker(node) or self._storage_blocker(node)
+
+    def rests_on_weights(self, node: Node) -> bool:
+        return node in self._from_weights
+
+    def starts_constant(self, node: Node) -> bool:
+        """Whether the node allocates the same value on every call, for the program or its caller to change."""
+        return (
+            self.reasons[node] in (Reason.MUTATED, Reason.RETURNED)
+            and node.op == "call_function"
+            and self._value_blocker(node) is None
+            and not ops.aliased_inputs(node)
+        )
+
+    def _storage_blocker(self, node: Node) -> Reason | None:
+        if node in self._effects.volatile:
+            return Reason.MUTATED
+        return Reason.RETURNED if node in self._effects.returned else None
+
+    def _value_blocker(self, node: Node) -> Reason | None:
+        if is_kept(node):
+            return Reason.KEPT
+        if node.op == "placeholder":
+            return None if self._program.is_weight(node) else Reason.INPUT
+        inherited = [reason for source in node.all_input_nodes if (reason := self.reasons[source])]
+        if node.op == "output":
+            return Reason.INPUT
+        if symbols(fake(node)) and not is_tensor(node) and not isinstance(fake(node), (list, tuple)):
+            return Reason.SYMBOLIC
+        if Reason.INPUT in inherited:
+            return Reason.INPUT
+        if ops.is_random(node):
+            return Reason.RANDOM
+        if inherited:
+            return inherited[0]
+        if node.op == "get_attr" or ops.is_opaque(node) or ops.is_check(node) or node in self._effects.under_mode:
+            return Reason.UNKNOWN_OP
+        if symbols(fake(node)):
+            return Reason.SYMBOLIC
+        return Reason.QUANTIZED if self._dequantizes(node) else None
+
+    def _dequantizes(self, node: Node) -> bool:
+        if not is_tensor(node) or is_getitem(node) or not isinstance(node.target, OpOverload):
+            return False
+        if "dequantize" in node.target.name():
+            return True
+        stored = [source for source in node.all_input_nodes if is_tensor(source) and source in self._from_weights]
+        if node.target.overloadpacket in _UNPACKING:
+            return dtype(node) != torch.bool and operand(node) in stored and rank(node) > 1
+        low_bit = (dtype(source).itemsize == 1 and dtype(source) != torch.bool for source in stored)
+        return dtype(node).itemsize > 1 and any(low_bit)

@@ -1,0 +1,65 @@
+"""Which values hold no NaN and no infinity, short of overflow."""
+
+import math
+from collections.abc import Iterable
+
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from frostfold.analysis import ops
+from frostfold.nodes import arguments, aten, dtype, fake, is_getitem, is_tensor, packet
+
+# These give finite results for finite arguments.
+_SAFE = frozenset(
+    "add sub rsub mul neg addcmul abs cat stack pad constant_pad_nd roll flip repeat clone contiguous where "
+    "embedding index index_select gather linear matmul mm bmm addmm conv1d conv2d conv3d convolution sum "
+    "conv_transpose1d conv_transpose2d conv_transpose3d _linear_pointwise _convolution_pointwise _mkl_linear "
+    "_convolution_transpose_pointwise relu relu6 hardtanh clamp leaky_relu gelu silu sigmoid tanh hardswish "
+    "hardsigmoid softmax _softmax sin cos arange max_pool1d max_pool2d max_pool3d max_pool2d_with_indices "
+    "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d mean upsample_nearest2d "
+    "upsample_bilinear2d pixel_shuffle channel_shuffle scaled_dot_product_attention".split()
+)
+_NORMS = ops.named("layer_norm rms_norm group_norm")
+_RELABELS = ops.TRUE_VIEWS | ops.RESHAPES
+
+
+def finite_values(graph: Graph, given: Iterable[Node]) -> set[Node]:
+    """All that follows from the `given` placeholders being finite and of ordinary magnitude."""
+    finite = set(given)
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if _keeps_finite(node, finite):
+            finite.add(node)
+        elif any(len(view.users) > 1 or view.op == "placeholder" for view in ops.storage_of(*ops.written_inputs(node))):
+            return set()  # it may spoil a value that others read
+    return finite
+
+
+def _keeps_finite(node: Node, finite: set[Node]) -> bool:
+    if is_tensor(node) and not (dtype(node).is_floating_point or dtype(node).is_complex):
+        return True
+    if not isinstance(node.target, OpOverload):
+        return (is_getitem(node) and node.args[0] in finite) or (not ops.is_opaque(node) and not is_tensor(node))
+    given = arguments(node)
+    if not isinstance(fake(node), (list, tuple)) and not is_tensor(node):
+        return not node.all_input_nodes or packet(node) is aten.sym_size
+    leaves = tree_leaves(given)
+    if not all(
+        leaf in finite if isinstance(leaf, Node) else not isinstance(leaf, float) or math.isfinite(leaf)
+        for leaf in leaves
+    ):
+        return False
+    if is_tensor(node) and dtype(node).itemsize < 4:
+        return False  # half precision overflows in ordinary use
+    if packet(node) in _NORMS:
+        return given["eps"] is None or given["eps"] > 0
+    if packet(node) in (aten.div, aten.div_):
+        return isinstance(given["other"], (int, float)) and abs(given["other"]) > 1e-6
+    name = packet(node).__name__.rstrip("_")
+    return (
+        (name in _SAFE and not ops.is_opaque(node))
+        or packet(node) in ops.CASTS
+        or (packet(node) in _RELABELS and node.target is not aten.view.dtype)
+    )

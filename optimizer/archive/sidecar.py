@@ -1,0 +1,106 @@
+"""The `.safetensors` file beside a program. Written here because the library needs all tensors in memory at once."""
+
+import json
+import struct
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from frostfold.archive.layout import ALIGNMENT
+from frostfold.errors import UnusableInput
+from frostfold.tensors import raw_bytes
+
+# The only metadata key: the library writes several in no fixed order.
+_KEY = "frostfold"
+_DTYPE_CODES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+}
+
+
+def _storable(tensor: Tensor) -> Tensor:
+    """The format has no complex128 or complex32, so those are stored as pairs of floats."""
+    return torch.view_as_real(tensor) if tensor.is_complex() and tensor.dtype not in _DTYPE_CODES else tensor
+
+
+def _dtype_code(dtype: torch.dtype) -> str:
+    letter = "F" if dtype.is_floating_point else "I" if dtype.is_signed else "U"
+    return _DTYPE_CODES.get(dtype, f"{letter}{dtype.itemsize * 8}")
+
+
+def _checksum(crcs: Iterable[tuple[str, int]]) -> str:
+    return f"{zlib.crc32(json.dumps(sorted(crcs)).encode()):08x}"
+
+
+class SidecarWriter:
+    """Takes the tensors one at a time, in any order."""
+
+    def __init__(self, file: BinaryIO, blanks: Mapping[str, Tensor]) -> None:
+        self._file = file
+        self._crcs: dict[str, int] = {}
+        self._entries: dict[str, dict[str, object]] = {}
+        self._starts: dict[str, int] = {}
+        end = 0
+        # The format allows no padding, so the order is what keeps tensors aligned for mapping.
+        for name in sorted(blanks, key=lambda name: -min(ALIGNMENT, blanks[name].nbytes & -blanks[name].nbytes)):
+            blank = _storable(blanks[name])
+            self._starts[name], end = end, end + blank.nbytes
+            span = [self._starts[name], end]
+            self._entries[name] = {"dtype": _dtype_code(blank.dtype), "shape": list(blank.shape), "data_offsets": span}
+        self._data_start = len(self._header())
+
+    def _header(self) -> bytes:
+        text = json.dumps({"__metadata__": {_KEY: _checksum(self._crcs.items())}} | self._entries).encode()
+        text += b" " * (-(len(text) + 8) % ALIGNMENT)
+        return struct.pack("<Q", len(text)) + text
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        data = raw_bytes(tensor.contiguous()).numpy().data
+        self._file.seek(self._data_start + self._starts[name])
+        self._file.write(data)
+        self._crcs[name] = zlib.crc32(data)
+
+    def finish(self) -> str:
+        """Returns the checksum that pairs this file with its graph."""
+        self._file.seek(0)
+        self._file.write(self._header())
+        return _checksum(self._crcs.items())
+
+
+def is_ours(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return _KEY in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
+
+
+def read(path: Path, checksum: str, blanks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise UnusableInput(
+            f"{path} is missing. It holds the weights, and belongs beside the .pt2 under the same name."
+        )
+    try:
+        with safe_open(path, "pt") as file:
+            if (file.metadata() or {}).get(_KEY) != checksum:
+                raise UnusableInput(f"{path} holds the weights of another program. Use the file written with this one.")
+            values = {name: file.get_tensor(name) for name in blanks}
+    except SafetensorError as error:
+        raise UnusableInput(f"{path} is damaged ({error}). Copy it again.") from error
+    if _checksum((name, zlib.crc32(raw_bytes(value).numpy().data)) for name, value in values.items()) != checksum:
+        raise UnusableInput(f"{path} is damaged: the weights fail their checksum. Copy it again.")
+    return {
+        name: value if value.dtype == blanks[name].dtype else torch.view_as_complex(value)
+        for name, value in values.items()
+    }

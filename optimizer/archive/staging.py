@@ -1,0 +1,48 @@
+"""Outputs are made in a hidden folder beside their destination, and take their names only when they are whole."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from frostfold.archive import layout, sidecar
+from frostfold.errors import UnusableInput
+
+
+def output_files(output: Path, mode: str) -> list[Path]:
+    """In the order in which they are moved into place: the program, which vouches for its weights, comes last."""
+    return [output] if mode == "embedded" else [layout.weights_path(output), output]
+
+
+def require_writable(output: Path, mode: str, source: Path | None) -> None:
+    """Nothing that the user cannot make again is ever overwritten."""
+    if not output.parent.is_dir():
+        raise UnusableInput(f"Cannot write {output}: there is no folder {output.parent}.")
+    if output.is_dir():
+        raise UnusableInput(f"{output} is a folder. Give -o the name of a .pt2 file.")
+    if output.suffix != ".pt2":
+        raise UnusableInput(f"The output must be named *.pt2, as torch.export.load expects, not {output.name}.")
+    if source is not None and source.exists() and output.exists() and output.samefile(source):
+        raise UnusableInput(f"{output} is the input. Choose another name with -o.")
+    weights = layout.weights_path(output)
+    if mode != "embedded" and weights.exists() and not sidecar.is_ours(weights):
+        raise UnusableInput(
+            f"{weights} exists and frostfold did not write it. Move it, or choose another name with -o."
+        )
+
+
+@contextmanager
+def staged(output: Path, mode: str) -> Iterator[Path]:
+    """Yields the path to write the program to. If the block raises, nothing is left and nothing is replaced."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".frostfold-", dir=output.parent) as folder:
+            yield Path(folder, output.name)
+            finals = output_files(output, mode)
+            for final in finals:
+                with Path(folder, final.name).open("rb+") as file:
+                    os.fsync(file)
+            for final in finals:
+                Path(folder, final.name).replace(final)
+    except OSError as error:
+        raise UnusableInput(f"Cannot write {output}: {error.strerror}.") from error

@@ -1,0 +1,84 @@
+"""Turns programs and splits into the records of a report."""
+
+from torch.fx import Node
+
+from frostfold.analysis import ops
+from frostfold.analysis.constants import Reason
+from frostfold.analysis.split import Split
+from frostfold.archive import serde
+from frostfold.fakes import describe
+from frostfold.fold import Folded
+from frostfold.nodes import (
+    ancestors,
+    aten,
+    byte_size,
+    dtype,
+    is_getitem,
+    is_tensor,
+    module_path,
+    packet,
+    results,
+    shape,
+    source_line,
+    walk,
+)
+from frostfold.program import Program
+from frostfold.report.records import FoldedValue, Summary, Unfolded
+from frostfold.report.summary import op_kind, summarize
+
+
+def summary_of(program: Program) -> Summary:
+    names = program.weights
+    places = {names[node]: (t.data_ptr() or names[node], describe(t)) for node, t in program.tensors.items()}
+    return summarize(program.encoded_graph or serde.encode_graph(program), serde.encode_ranges(program), places)
+
+
+def kind_of(node: Node) -> str:
+    op = packet(node)
+    return op_kind(f"torch.ops.{op}") if op is not node.target else str(getattr(op, "__name__", op))
+
+
+def folded_values(folded: Folded) -> list[FoldedValue]:
+    names, values = folded.program.weights, []
+    for weight, result in zip(folded.made, results(folded.recipe), strict=True):
+        recipe = ancestors([result])
+        values.append(
+            FoldedValue(
+                name=names[weight],
+                module=module_path(result),
+                dtype=str(dtype(weight)).removeprefix("torch."),
+                shape=list(shape(weight)),
+                bytes=byte_size(weight),
+                sources=[folded.sources[node] for node in recipe if node in folded.sources],
+                ops=[kind_of(node) for node in recipe if node not in folded.sources and not is_getitem(node)],
+            )
+        )
+    return values
+
+
+def unfolded_nodes(split: Split) -> list[Unfolded]:
+    """Only the first node of each chain: the rest follow from it."""
+
+    def is_first(node: Node, reason: Reason) -> bool:
+        earlier = (source for source in node.all_input_nodes if is_tensor(source) and source.op != "placeholder")
+        return reason not in map(split.reasons.get, earlier)
+
+    return [
+        Unfolded(node.name, kind_of(node), module_path(node), source_line(node), reason.value)
+        for node, reason in split.reasons.items()
+        if node.op == "call_function" and not node._erased and is_tensor(node) and reason is not Reason.INPUT
+        if is_first(node, reason)
+    ]
+
+
+def warnings_about(program: Program) -> list[str]:
+    def is_training(node: Node) -> bool:
+        drops = packet(node) in (*ops.DROPOUTS, aten.native_dropout) and ops.is_random(node)
+        return drops or bool(ops.updates_statistics(node)) or "batch_norm_legit_functional" in str(node.target)
+
+    if any(map(is_training, walk(program.graph))):
+        return [
+            "The model was exported in training mode, so its dropout and batch norm stay as they are. "
+            "Call .eval() before exporting to let them fold."
+        ]
+    return []

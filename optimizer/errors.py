@@ -1,0 +1,33 @@
+"""The errors that frostfold raises on purpose. Each message is one line that names the cause."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FrostfoldError(Exception):
+    """Base of every error that a user can cure."""
+
+
+class UnusableInput(FrostfoldError):
+    """A file, program or option that frostfold cannot work with."""
+
+
+class VerificationFailed(FrostfoldError):
+    """The optimized program could not be shown to match the original, so nothing was written."""
+
+
+class InputRejected(FrostfoldError, ValueError):
+    """A loaded program was called with inputs that it was not exported for."""
+
+
+def first_line(error: BaseException) -> str:
+    """The root cause of an error from torch, which wraps causes in pages of context."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def suggestion(typed: str, known: Iterable[str]) -> str:
+    close = get_close_matches(typed, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""

@@ -1,0 +1,104 @@
+"""Runs constant nodes, on the CPU or a GPU, and frees each value after its last use."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from frostfold.errors import UnusableInput, first_line
+from frostfold.nodes import ancestors, arguments, is_getitem, module_path
+from frostfold.sizes import MIB
+
+#: Rules ask for small values again and again, and these are remembered.
+SMALL = MIB // 16
+
+
+def require_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UnusableInput(f"Cannot use {name}: torch sees {torch.cuda.device_count()} CUDA devices on this machine.")
+    return device
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No autograd, none of the caller's autocast, and no TF32 or bf16 inside fp32 products."""
+    backends: Any = torch.backends
+    settings = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+    before = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = precision
+
+
+class Evaluator:
+    """Weights go to the device as they are needed, and results come back to the CPU one by one."""
+
+    def __init__(self, weights: Mapping[Node, torch.Tensor], device: torch.device) -> None:
+        self.weights, self.device = weights, device
+        self.remembered: dict[Node, torch.Tensor] = {}
+
+    def value(self, node: Node) -> torch.Tensor:
+        return next(self.stream([node]))
+
+    def stream(self, wanted: Sequence[Node]) -> Iterator[torch.Tensor]:
+        known = set(self.remembered)
+
+        def inputs(node: Node) -> list[Node]:
+            return [] if node in known else node.all_input_nodes
+
+        order = ancestors(wanted, inputs)
+        readers = Counter([*wanted, *(source for node in order for source in inputs(node))])
+        live: dict[Node, Any] = {}
+
+        def release(node: Node) -> None:
+            readers[node] -= 1
+            if not readers[node]:
+                del live[node]
+
+        pending = iter(order)
+        for target in wanted:
+            with full_precision(self.device):
+                while target not in live:
+                    node = next(pending)
+                    live[node] = self._compute(node, live)
+                    for source in inputs(node):
+                        release(source)
+            yield live[target].cpu()
+            release(target)
+
+    def _compute(self, node: Node, live: dict[Node, Any]) -> Any:
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, Node):
+                return live[argument]
+            return self.device if isinstance(argument, torch.device) else argument
+
+        try:
+            if node in self.remembered:
+                return self.remembered[node].to(self.device)
+            if node.op == "placeholder":
+                return self.weights[node].to(self.device)
+            args: Any = map_aggregate(node.args, resolve)
+            kwargs = {name: map_aggregate(argument, resolve) for name, argument in node.kwargs.items()}
+            if not is_getitem(node) and not node.all_input_nodes and "device" in arguments(node):
+                kwargs["device"] = self.device
+            result = node.target(*args, **kwargs)  # type: ignore[operator]
+        except torch.OutOfMemoryError as error:
+            raise UnusableInput(f"{self.device} ran out of memory at '{node.name}'. Try --device cpu.") from error
+        except (RuntimeError, IndexError) as error:
+            where = f" in {module_path(node)}" if module_path(node) else ""
+            raise UnusableInput(f"Constant '{node.name}'{where} cannot be computed: {first_line(error)}") from error
+        if isinstance(result, torch.Tensor) and result.layout == torch.strided:
+            result = result.resolve_conj().resolve_neg()
+            if result.untyped_storage().nbytes() <= SMALL:
+                self.remembered[node] = result.cpu()
+        return result

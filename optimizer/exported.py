@@ -1,0 +1,91 @@
+"""Converts between `Program` and torch's `ExportedProgram`."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._export.verifier import load_verifier
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
+
+from frostfold import structures
+from frostfold.errors import UnusableInput
+from frostfold.fakes import Fakes
+from frostfold.nodes import fake, placeholders, walk
+from frostfold.program import WEIGHT_KINDS, Interface, Program, copy_module
+
+
+def from_exported(exported: ExportedProgram) -> Program:
+    """The program shares the tensors of `exported`, and nothing else."""
+    module, _ = copy_module(exported.graph_module)
+    inputs = dict(zip(placeholders(module.graph), exported.graph_signature.input_specs, strict=True))
+    stored = exported.constants | exported.state_dict
+    call: Any = exported.module_call_graph[0].signature
+    interface = Interface(
+        call.in_spec,
+        call.out_spec,
+        call.forward_arg_names,
+        dict(exported.range_constraints),
+        list(exported._guards_code),
+        exported.example_inputs,
+        module_names=tuple(entry.fqn for entry in exported.module_call_graph[1:]),
+    )
+    tensors = {
+        node: _plain_tensor(str(spec.target), stored[str(spec.target)])
+        for node, spec in inputs.items()
+        if spec.kind in (*WEIGHT_KINDS, InputKind.CUSTOM_OBJ)
+    }
+    outputs = list(exported.graph_signature.output_specs)
+    dialects = [verifier.dialect for verifier in exported.verifiers]
+    return Program(module, inputs, outputs, tensors, interface, Fakes(module.graph), dialects)
+
+
+def _plain_tensor(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, FakeTensor) or getattr(value, "is_meta", False):
+        raise UnusableInput(f"Weight '{name}' holds no data. Export the model with its real weights.")
+    if not isinstance(value, torch.Tensor) or type(value.data) is not torch.Tensor or value.layout != torch.strided:
+        raise UnusableInput(f"Weight '{name}' is not a plain dense tensor, which is all that frostfold can store.")
+    # Neither file format has a place for the lazy conjugate and negative bits.
+    return value.detach().resolve_conj().resolve_neg()
+
+
+def in_state_dict(spec: InputSpec) -> bool:
+    return spec.kind is InputKind.PARAMETER or bool(spec.persistent)
+
+
+def to_exported(program: Program) -> ExportedProgram:
+    module, _ = copy_module(program.module, GraphModule)
+    for node in walk(module.graph):
+        # Torch's tracers would take two inputs that share one fake tensor for the same input.
+        node.meta["val"] = tree_map_only(torch.Tensor, program.fakes.copy, fake(node))
+    state: dict[str, Any] = {}
+    constants: dict[str, Any] = {}
+    for node, name in program.weights.items():
+        spec, tensor = program.inputs[node], program.tensors[node]
+        if spec.kind is InputKind.PARAMETER:
+            tensor = torch.nn.Parameter(tensor, requires_grad=False)
+        (state if in_state_dict(spec) else constants)[name] = tensor
+    interface = program.interface
+    specs = (structures.decode(spec, builtin_only=True) for spec in (interface.in_spec, interface.out_spec))
+    call = ModuleCallSignature([], [], next(specs), next(specs), interface.argument_names)
+    exported = ExportedProgram(
+        module,
+        module.graph,
+        replace(program, module=module, inputs=_by_position(program, module)).signature(),
+        state,
+        interface.ranges,
+        [ModuleCallEntry("", call), *map(ModuleCallEntry, interface.module_names)],
+        interface.example,
+        constants,
+        verifiers=[load_verifier(dialect) for dialect in program.dialects],
+    )
+    exported._guards_code = list(interface.guards)
+    return exported
+
+
+def _by_position(program: Program, module: GraphModule) -> dict[Any, InputSpec]:
+    specs = (program.inputs[node] for node in placeholders(program.graph))
+    return dict(zip(placeholders(module.graph), specs, strict=True))

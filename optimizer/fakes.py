@@ -1,0 +1,80 @@
+"""Shape inference, on torch's fake tensors."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Graph, Node
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from frostfold.nodes import SYMBOLIC_SCALARS, expression, fake, symbols
+from frostfold.tensors import channels_last
+
+
+class Fakes:
+    """Runs ops on fake values. Layers repeat, so results are remembered and shared between nodes."""
+
+    def __init__(self, graph: Graph) -> None:
+        values = (value for node in graph.nodes for value in tree_leaves(fake(node)))
+        modes = (value.fake_mode for value in values if isinstance(value, FakeTensor))
+        self._mode: Any = next(modes, None) or FakeTensorMode(shape_env=ShapeEnv())
+        self._known: dict[Hashable, Any] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # A guard added here would narrow the program's dynamic ranges behind the user's back.
+        shapes = self._mode.shape_env
+        with self._mode, torch.no_grad(), shapes.suppress_guards() if shapes else nullcontext():
+            yield
+
+    def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The fake result of calling `op` on nodes and literals."""
+        args, kwargs = map_arg((args, kwargs), fake)
+        key = (op, describe(args), describe(kwargs))
+        if key not in self._known:
+            dynamic = symbols([*args, *kwargs.values()])
+            with self.active(), enable_python_dispatcher() if dynamic else nullcontext():
+                is_onednn = getattr(op, "namespace", None) == "mkldnn"
+                self._known[key] = _onednn_result(op, args) if is_onednn else op(*args, **kwargs)
+        return self._known[key]
+
+    def tensor(self, like: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
+        with self.active():
+            return torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
+
+    def copy(self, like: torch.Tensor) -> torch.Tensor:
+        return self.tensor(like, like.shape, like.stride())
+
+    def scalar(self, like: Any, expr: Any, hint: Any) -> Any:
+        """A symbolic int, float or bool, as `like` is."""
+        return type(like)(SymNode(expr, self._mode.shape_env, like.node.pytype, hint))
+
+
+def _onednn_result(op: Any, args: Any) -> Any:
+    """By way of ATen: oneDNN's fake kernels are missing, wrong about strides, or spell dynamic sizes otherwise."""
+    given = dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=True))
+    source, weight = given["X"], given["W"]
+    if "stride" not in given:
+        return source.new_empty((*source.shape[:-1], weight.shape[0]))
+    geometry = (given["stride"], given["padding"], given["dilation"], "output_padding" in given)
+    result = torch.convolution(source, weight, None, *geometry, given.get("output_padding", [0]), given["groups"])
+    return torch.empty_like(result, memory_format=channels_last(result.dim()))
+
+
+def describe(value: Any) -> Hashable:
+    """A key that is equal only for arguments that no op can tell apart: 1, 1.0 and True differ, as do the zeros."""
+    if isinstance(value, Node):
+        return value
+    if isinstance(value, torch.Tensor):
+        return (value.dtype, value.device, *map(expression, value.shape), *map(expression, value.stride()))
+    if isinstance(value, (list, tuple)):
+        return tuple(map(describe, value))
+    if isinstance(value, dict):
+        return tuple((name, describe(item)) for name, item in value.items())
+    return ("symbolic", value.node.expr) if isinstance(value, SYMBOLIC_SCALARS) else repr(value)

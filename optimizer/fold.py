@@ -1,0 +1,91 @@
+"""Carries out a split: the constant nodes move to a graph of their own, and their results become weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, Node
+
+from frostfold.analysis.effects import Effects, is_kept
+from frostfold.analysis.split import Split
+from frostfold.evaluate import Evaluator
+from frostfold.nodes import ancestors, aten, byte_size, fake, inherit_origin, rank, results
+from frostfold.program import Program
+from frostfold.tensors import dense_strides, with_strides
+
+
+@dataclass(frozen=True)
+class Folded:
+    """The main program, and the constant graph that computes the weights that it still lacks."""
+
+    program: Program
+    recipe: Graph
+    sources: dict[Node, str]  # the recipe's placeholders, with the names of the original weights
+    made: list[Node]  # the program's placeholder for each result of the recipe
+    evaluator: Evaluator
+
+    def values(self) -> Iterator[tuple[Node, torch.Tensor]]:
+        for node, value in zip(self.made, self.evaluator.stream(results(self.recipe)), strict=True):
+            yield node, with_strides(value, fake(node).stride())
+
+
+def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator) -> Folded:
+    names = program.weights
+    recipe, twins = Graph(), dict[Node, Node]()
+    used = set(ancestors(split.folded))
+    for node in (*(weight for weight in names if weight in used), *split.constant):
+        twins[node] = recipe.node_copy(node, twins.__getitem__)
+    recipe.output(tuple(twins[node] for node in split.folded))
+    sources = {twins[node]: name for node, name in names.items() if node in twins}
+    tensors = {twins[node]: tensor for node, tensor in program.tensors.items() if node in twins}
+    recipe_evaluator = Evaluator(tensors, evaluator.device)
+    recipe_evaluator.remembered = {twins[node]: value for node, value in evaluator.remembered.items() if node in twins}
+
+    taken = {".".join(parts[:end]) for parts in (n.split(".") for n in names.values()) for end in range(len(parts) + 1)}
+    leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
+    after_buffers = next(
+        n for n in program.graph.nodes if n not in program.inputs or program.inputs[n].kind not in leading
+    )
+    made = [
+        _store(program, node, _readable_name(twins[node], sources, taken), after_buffers, fresh=node in split.fresh)
+        for node in split.folded
+    ]
+    for node in reversed(program.graph.nodes):
+        if node in twins and node.op != "placeholder" and not node.users:
+            program.graph.erase_node(node)
+    for node in names:
+        if not node.users and not is_kept(node) and node not in effects.volatile:
+            program.remove_weight(node)
+    return Folded(program, recipe, sources, made, recipe_evaluator)
+
+
+def _store(program: Program, node: Node, name: str, position: Node, *, fresh: bool) -> Node:
+    value = fake(node)
+    stored = program.fakes.tensor(value, value.shape, dense_strides(value.shape, value.stride()))
+    weight = replacement = program.add_buffer(name, stored, before=position)
+    if fresh:
+        with program.graph.inserting_before(node):
+            replacement = program.graph.call_function(aten.clone.default, (weight,))
+        replacement.meta["val"] = stored
+        inherit_origin(replacement, node)
+    node.replace_all_uses_with(replacement)
+    return weight
+
+
+def _readable_name(node: Node, sources: dict[Node, str], taken: set[str]) -> str:
+    """After the weight that it most resembles. Never that weight's own name, which a checkpoint would overwrite."""
+    weights = [source for source in ancestors([node]) if source in sources]
+
+    def resemblance(weight: Node) -> tuple[bool, bool, int]:
+        is_bias = sources[weight].endswith("bias") and rank(node) == 1
+        return fake(weight).shape == fake(node).shape, is_bias, byte_size(weight) * (rank(node) > 1)
+
+    stem = sources[max(weights, key=resemblance)] if weights else node.name
+    stem = stem.removesuffix("_folded")
+    name, count = f"{stem}_folded", 1
+    while name in taken:
+        count += 1
+        name = f"{stem}_folded_{count}"
+    taken.add(name)
+    return name

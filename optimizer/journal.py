@@ -1,0 +1,44 @@
+"""The record of every rewrite that was applied or refused. Reports and the search for a faulty rewrite read it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+
+from frostfold.nodes import module_path, source_line
+from frostfold.report.records import Rewrite
+
+LEFT_OUT = "the result failed verification"
+
+
+@dataclass
+class Journal:
+    skipped: Collection[str] = ()
+    #: Single rewrites to leave out, as (rule, node name).
+    left_out: Collection[tuple[str, str]] = ()
+    #: Stop after this many rewrites.
+    limit: int | None = None
+    applied: list[Rewrite] = field(default_factory=list)
+    _refused: dict[tuple[str, Node], str] = field(default_factory=dict)
+
+    def admit(self, rule: str, node: Node, detail: str = "") -> bool:
+        """Ask for leave to apply a rewrite that is ready, and record it."""
+        if rule in self.skipped or len(self.applied) == self.limit:
+            return False
+        if (rule, node.name) in self.left_out:
+            self.refuse(rule, node, LEFT_OUT)
+            return False
+        self.applied.append(_entry(rule, node, detail))
+        return True
+
+    def refuse(self, rule: str, node: Node, reason: str) -> None:
+        if rule not in self.skipped:
+            self._refused[rule, node] = reason
+
+    def refusals(self) -> list[Rewrite]:
+        """Those whose node is still in the graph."""
+        return [_entry(rule, node, reason) for (rule, node), reason in self._refused.items() if not node._erased]
+
+
+def _entry(rule: str, node: Node, detail: str) -> Rewrite:
+    return Rewrite(rule, node.name, module_path(node), source_line(node), detail)

@@ -1,0 +1,114 @@
+"""Everything up to evaluation: rewrite a copy of the program, then split it. `inspect --show-folded` stops here."""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+from frostfold import rules
+from frostfold.analysis.constants import Constants
+from frostfold.analysis.effects import Effects
+from frostfold.analysis.split import split, weight_costs
+from frostfold.archive import serde
+from frostfold.archive.writer import gather_shared_state
+from frostfold.describe import folded_values, summary_of, unfolded_nodes, warnings_about
+from frostfold.errors import UnusableInput, suggestion
+from frostfold.evaluate import Evaluator, require_device
+from frostfold.fold import Folded, fold
+from frostfold.journal import Journal
+from frostfold.nodes import is_getitem
+from frostfold.options import Options
+from frostfold.passes import control_flow, identities, in_place, keep, pin, pooling, regions
+from frostfold.program import Program
+from frostfold.report.records import KernelChoice, Report
+from frostfold.rewrite.driver import run_to_fixed_point
+from frostfold.rewrite.rewriter import Rewriter
+from frostfold.targets import cpu
+from frostfold.version import VERSION
+
+RULE_NAMES = (*rules.NAMES, *cpu.NAMES)
+
+
+@dataclass(frozen=True)
+class Plan:
+    folded: Folded
+    graph: Any  # the main graph, encoded
+    state: set[Any]  # the weights that the program or its caller may change
+    report: Report
+
+
+def require_known_rules(options: Options) -> None:
+    for name in set(options.skip).difference(RULE_NAMES):
+        hint = suggestion(name, RULE_NAMES) or f" The rules are {', '.join(RULE_NAMES)}."
+        raise UnusableInput(f"--skip: there is no rule '{name}'.{hint}")
+
+
+def plan(original: Program, options: Options, journal: Journal) -> Plan:
+    program = original.copy()
+    evaluator = Evaluator(program.tensors, require_device(options.device))
+    # Growth is counted from the first export, so that optimizing again does not renew the allowance.
+    first_bytes = original.provenance.get("source_weight_bytes", weight_costs(program)[1])
+    byte_limit = first_bytes + options.allowed_growth(first_bytes)
+    program.provenance = {"version": VERSION, "options": options.recorded(), "source_weight_bytes": first_bytes}
+    program.provenance["source_fingerprint"] = original.fingerprint
+
+    keep.mark_kept(program, options.keep)
+    if options.pin:
+        pin.pin(program, pin.resolve_pins(program, options.pin))
+    kernels = _rewrite(program, journal, evaluator, byte_limit, options)
+
+    effects = Effects(program)
+    division = split(program, Constants(program, effects), byte_limit)
+    folded = fold(program, effects, division, evaluator)
+    in_place.reuse_temporaries(program, everywhere=options.target != "portable")
+    state = effects.volatile.intersection(program.weights)
+    gather_shared_state(program, state)
+    if options.target == "cpu":
+        cpu.flatten_names(program, state)
+
+    graph = serde.encode_graph(program)
+    report = Report(
+        options=options.recorded(),
+        before=summary_of(original),
+        after=summary_of(replace(program, encoded_graph=graph)),
+        constant_ops=sum(not is_getitem(node) for node in division.constant),
+        folded=folded_values(folded),
+        unfolded=unfolded_nodes(division),
+        rewrites=journal.applied,
+        refusals=journal.refusals(),
+        kernels=kernels,
+        warnings=warnings_about(original),
+    )
+    return Plan(folded, graph, state, report)
+
+
+def _normalize(program: Program, journal: Journal, evaluator: Evaluator) -> None:
+    regions.inline_regions(program, journal)
+    while control_flow.take_constant_branches(program, journal, evaluator):
+        regions.inline_regions(program, journal)
+    identities.remove_identities(program, journal)
+    in_place.make_functional(program)
+    control_flow.lift_constants(program, journal)
+    pooling.pool_tied_weights(program, journal)
+
+
+def _rewrite(
+    program: Program, journal: Journal, evaluator: Evaluator, byte_limit: int, options: Options
+) -> list[KernelChoice]:
+    target = cpu.Target(options.progress) if options.target == "cpu" else None
+    stages = list(accumulate([*rules.STAGES, *(target.stages() if target else [rules.MERGES])]))
+    while True:
+        _normalize(program, journal, evaluator)
+        rewriter = Rewriter(program, journal, evaluator, byte_limit, options.exact)
+        rewriter.erase_dead_code(rules.DEAD_CODE)
+        for stage in stages:
+            run_to_fixed_point(rewriter, stage)
+        while pooling.pool_equal_values(rewriter) and run_to_fixed_point(rewriter, stages[-1]):
+            pass
+        # The rules may have removed the reader that kept an op in place, or made a condition constant.
+        if not (in_place.make_functional(program) or control_flow.take_constant_branches(program, journal, evaluator)):
+            break
+    if target is None:
+        return []
+    kernels = target.lower(rewriter)
+    pooling.pool_equal_values(rewriter)
+    return kernels

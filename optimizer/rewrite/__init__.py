@@ -1,0 +1,1 @@
+"""The machinery that rules run on."""

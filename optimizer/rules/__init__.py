@@ -1,0 +1,44 @@
+"""The portable rules, and the order in which they are let loose."""
+
+from frostfold.passes import control_flow, identities, pooling, regions
+from frostfold.rewrite.rule import Rule
+from frostfold.rules import (
+    activations,
+    attention,
+    attention_options,
+    binary_folding,
+    cleanup,
+    linear_fusion,
+    norms,
+    reparameterize,
+    siblings,
+    unread_work,
+    views,
+)
+
+DEAD_CODE = "dead-code"
+CLEANUP = (*cleanup.RULES, *views.RULES)
+
+# Each stage runs to a fixed point together with those before it. An earlier one would lose its patterns to a later one.
+STAGES: tuple[tuple[Rule, ...], ...] = (
+    CLEANUP,
+    linear_fusion.RULES,
+    (*activations.RULES, *norms.RULES, *attention.RULES, *attention_options.RULES),
+    (*binary_folding.INTO_PRECEDING, *reparameterize.RULES, *unread_work.RULES),
+    binary_folding.INTO_FOLLOWING,
+    (siblings.view_before_split,),
+)
+#: The last stage of the portable target. Other targets decide for themselves which merges pay.
+MERGES = (siblings.merge_siblings,)
+
+_PASSES = (
+    regions.NAME,
+    identities.DROPOUT,
+    identities.IDENTITY,
+    identities.ASSERT,
+    control_flow.BRANCH,
+    control_flow.LIFT,
+    pooling.NAME,
+    DEAD_CODE,
+)
+NAMES = tuple(dict.fromkeys([*_PASSES, *(rule.name for stage in (*STAGES, MERGES) for rule in stage)]))

@@ -1,0 +1,1 @@
+"""Runs programs: what `frostfold.load` returns."""

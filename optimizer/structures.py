@@ -1,0 +1,70 @@
+"""The nesting of a program's inputs and outputs, even where the classes involved are not installed."""
+
+import json
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+# As JSON when it came from a file, so that it is written back untouched.
+Structure = pytree.TreeSpec | str
+
+
+class Record(dict[str, Any]):
+    """Stands in for an output class that has not been imported. Fields read by name, key or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __missing__(self, position: int | str) -> Any:
+        if isinstance(position, str):
+            raise KeyError(position)
+        return tuple(self.values())[position]
+
+
+_RECORD = "frostfold.Record"
+pytree.register_pytree_node(
+    Record,
+    lambda record: (list(record.values()), list(record)),
+    lambda values, names: Record(zip(names, values, strict=True)),
+    serialized_type_name=_RECORD,
+    flatten_with_keys_fn=lambda record: ([(pytree.MappingKey(k), v) for k, v in record.items()], list(record)),
+)
+
+
+def decode(structure: Structure, *, builtin_only: bool = False) -> pytree.TreeSpec:
+    """Unknown classes become a `Record` or a tuple; with `builtin_only`, a dict or a tuple."""
+    if not isinstance(structure, str):
+        return structure
+    protocol, tree = json.loads(structure)
+    return pytree.treespec_loads(json.dumps([protocol, _replace_unknown(tree, builtin_only)]))
+
+
+def _replace_unknown(tree: dict[str, Any], builtin_only: bool) -> dict[str, Any]:
+    children = [_replace_unknown(child, builtin_only) for child in tree["children_spec"]]
+    kind, context = tree["type"], tree["context"]
+    if kind is not None and not _opens_without_import(kind, context):
+        names = _field_names(context, len(children))
+        mapping = "builtins.dict" if builtin_only else _RECORD
+        kind, context = ("builtins.tuple" if names is None else mapping), json.dumps(names)
+    return {"type": kind, "context": context, "children_spec": children}
+
+
+def _opens_without_import(kind: str, context: Any) -> bool:
+    registered = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+    if kind == "collections.namedtuple":
+        return context in registered
+    if kind == "collections.defaultdict":
+        return bool(context["default_factory_module"] == "builtins")
+    return kind in registered and "__enum__" not in json.dumps(context)
+
+
+def _field_names(context: Any, count: int) -> list[str] | None:
+    """A Hugging Face output lists its fields; a dataclass lists those that are set, then those that are None."""
+    if not isinstance(context, str) or not context.startswith("["):
+        return None
+    names = json.loads(context)
+    if names and isinstance(names[0], list):
+        names = names[0]
+    return names if len(names) == count and all(isinstance(name, str) for name in names) else None

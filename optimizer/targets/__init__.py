@@ -1,0 +1,1 @@
+"""Lowerings to the kernels of one kind of machine."""

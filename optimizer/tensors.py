@@ -1,0 +1,85 @@
+"""Real tensors: who shares storage, and copies that keep a layout."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Key = TypeVar("Key")
+
+
+def by_storage(tensors: Mapping[Key, Tensor]) -> list[list[Key]]:
+    """The keys, grouped by the memory that their tensors share."""
+    groups: dict[object, list[Key]] = defaultdict(list)
+    for key, tensor in tensors.items():
+        storage = tensor.untyped_storage()
+        groups[storage.data_ptr() if storage.nbytes() else object()].append(key)
+    return list(groups.values())
+
+
+def share_storage(one: Tensor, other: Tensor) -> bool:
+    return one.layout == other.layout == torch.strided and one.untyped_storage() is other.untyped_storage()
+
+
+def view_of(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
+    blank = torch.empty(0, dtype=like.dtype, device=storage.device)
+    return blank.set_(storage, like.storage_offset(), like.shape, like.stride())
+
+
+def clone_together(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    """Copies with the same strides, which share storage with each other as the originals do."""
+    copies: dict[Key, Tensor] = {}
+    for group in by_storage(tensors):
+        storage = tensors[group[0]].untyped_storage().clone()
+        copies |= {key: view_of(storage, tensors[key]) for key in group}
+    return {key: copies[key] for key in tensors}
+
+
+def channels_last(rank: int) -> torch.memory_format:
+    return torch.channels_last if rank == 4 else torch.channels_last_3d
+
+
+def outermost_first(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def dense_strides(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Strides that keep the order of the dimensions in memory and leave no gaps. Expanded dimensions stay so."""
+    dense, step = [0] * len(sizes), 1
+    for dim in reversed(outermost_first(strides)):
+        if strides[dim]:
+            dense[dim] = step
+            step *= max(sizes[dim], 1)
+    # Kernels read a memory format even from the strides of dimensions of size one, so those are kept if they can be.
+    return tuple(strides if same_layout(sizes, strides, dense) and 0 not in sizes else dense)
+
+
+def same_layout(sizes: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
+    return 0 in sizes or all(a == b for size, a, b in zip(sizes, strides, others, strict=True) if size != 1)
+
+
+def without_repeats(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """One entry along each dimension that `strides` expands."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)] if tensor.dim() else tensor
+
+
+def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    if same_layout(tensor.shape, tensor.stride(), strides):
+        return tensor.as_strided(tensor.shape, strides)
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    without_repeats(copy, strides).copy_(without_repeats(tensor, strides))
+    return copy
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """The tensor without gaps between its elements."""
+    dense = dense_strides(tensor.shape, tensor.stride())
+    return tensor if same_layout(tensor.shape, tensor.stride(), dense) else with_strides(tensor, dense)
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """The memory of a tensor that has no gaps, as a flat tensor of bytes."""
+    count = without_repeats(tensor, tensor.stride()).numel()
+    return tensor.as_strided((count,), (1,)).view(torch.uint8)

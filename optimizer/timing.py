@@ -1,0 +1,90 @@
+"""`bench`: the latency of several programs, measured in turns so that a noisy moment touches all alike."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from frostfold.archive.reader import read
+from frostfold.errors import InputRejected, UnusableInput, first_line
+from frostfold.imports import import_modules
+from frostfold.options import StrPath
+from frostfold.report.records import Benchmark, Timing
+from frostfold.runtime.calling import Calling
+from frostfold.runtime.module import load
+from frostfold.verification.inputs import InputMaker
+
+_ROUNDS = 7
+_PROFILED_CALLS = 5
+
+
+def interleave(calls: Sequence[Callable[[], Any]], seconds: float, pause: float = 0.0) -> list[list[float]]:
+    """Milliseconds for each call of each function, in about `seconds` for each.
+
+    Every turn starts with an untimed call. `pause` lets the threads of another runtime stop spinning first.
+    """
+    samples: list[list[float]] = [[] for _ in calls]
+    for round_ in range(_ROUNDS):
+        for position in range(len(calls)):
+            turn = (position + round_) % len(calls)
+            time.sleep(pause)
+            calls[turn]()
+            deadline = time.perf_counter() + seconds / _ROUNDS
+            while True:
+                start = time.perf_counter()
+                calls[turn]()
+                end = time.perf_counter()
+                samples[turn].append((end - start) * 1e3)
+                if end > deadline:
+                    break
+    return samples
+
+
+def bench(
+    *paths: StrPath,
+    inputs: StrPath | None = None,
+    seconds: float = 3.0,
+    threads: int | None = None,
+    per_op: bool = False,
+    imports: Any = (),
+) -> Benchmark:
+    """Time programs as `load` runs them, on the first one's example or on `inputs`."""
+    import_modules(imports)
+    first = read(Path(paths[0]))
+    args, kwargs = Calling(first).unflatten_inputs(InputMaker(first).typical(None if inputs is None else Path(inputs)))
+    usual_threads = torch.get_num_threads()
+    torch.set_num_threads(threads or usual_threads)
+    try:
+        calls, load_seconds = [], []
+        for path in paths:
+            start = time.perf_counter()
+            calls.append(partial(load(path), *args, **kwargs))
+            load_seconds.append(time.perf_counter() - start)
+            try:
+                calls[-1]()
+            except (InputRejected, RuntimeError, IndexError) as error:
+                raise UnusableInput(f"{path} fails on these inputs: {first_line(error)}") from error
+        timings = []
+        for path, call, loading, samples in zip(paths, calls, load_seconds, interleave(calls, seconds), strict=True):
+            low, *_, high = statistics.quantiles(samples, n=10, method="inclusive")
+            ops = _by_op(call) if per_op else {}
+            timings.append(Timing(str(path), statistics.median(samples), low, high, len(samples), loading, ops))
+        return Benchmark(torch.get_num_threads(), timings)
+    finally:
+        torch.set_num_threads(usual_threads)
+
+
+def _by_op(call: Callable[[], Any]) -> dict[str, float]:
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        for _ in range(_PROFILED_CALLS):
+            call()
+    microseconds: Counter[str] = Counter()
+    for event in profile.function_events:
+        if event.cpu_parent is None:
+            microseconds[event.name.removeprefix("aten::").replace("::", ".")] += event.cpu_time_total
+    return {name: total / _PROFILED_CALLS / 1e3 for name, total in microseconds.most_common()}

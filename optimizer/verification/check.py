@@ -1,0 +1,141 @@
+"""Calls two programs side by side, many times, and compares all that a caller could observe."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frostfold import structures
+from frostfold.errors import first_line
+from frostfold.nodes import dtype, is_tensor, walk
+from frostfold.program import Program
+from frostfold.report.records import Verification
+from frostfold.tensors import share_storage
+from frostfold.verification import compare
+from frostfold.verification.inputs import Case, InputMaker
+from frostfold.verification.runner import Runner
+
+# A tensor this small has no typical magnitude of its own, so its values from all calls are judged together.
+_TINY = 64
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def check(original: Program, candidate: Program, *, inputs: Path | None = None, exact: bool = False) -> Verification:
+    # A pinned program rightly refuses the sizes that the original admits.
+    is_pinned = candidate.provenance.get("options", {}).get("pin")
+    cases = InputMaker(candidate if is_pinned else original).cases(inputs)
+    judge = _Judge(0.0 if exact else _tolerance(original))
+    try:
+        _require_same_interface(original, candidate)
+        candidates = [Runner(candidate)]
+        if candidate.provenance.get("options", {}).get("target", "portable") != "portable":
+            candidates.append(Runner(candidate, as_loaded=True))
+        judge.run(Runner(original), candidates, cases)
+    except _Mismatch as mismatch:
+        return judge.verdict(str(mismatch))
+    return judge.verdict(None)
+
+
+def _tolerance(program: Program) -> float:
+    computed = (node for node in walk(program.graph) if node.op == "call_function" and is_tensor(node))
+    dtypes = {dtype(node).to_real() for node in computed}
+    return max((compare.TOLERANCES[each] for each in dtypes if each in compare.TOLERANCES), default=0.0)
+
+
+def _require_same_interface(original: Program, candidate: Program) -> None:
+    for part, kind in (("in_spec", "inputs"), ("out_spec", "outputs")):
+        one, other = (getattr(program.interface, part) for program in (original, candidate))
+        differ_as_text = isinstance(one, str) and isinstance(other, str) and one != other
+        if differ_as_text or structures.decode(one, builtin_only=True) != structures.decode(other, builtin_only=True):
+            raise _Mismatch(f"the programs' {kind} are not nested or named alike")
+
+
+class _Judge:
+    def __init__(self, tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._error = 0.0
+        self._labels: list[str] = []
+        self._could_run = True
+        self._tiny: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def verdict(self, failure: str | None) -> Verification:
+        return Verification(failure is None, self._could_run, self._labels, self._error, self._tolerance, failure)
+
+    def run(self, original: Runner, candidates: Sequence[Runner], cases: Sequence[Case]) -> None:
+        for seed, case in enumerate(cases):
+            try:
+                expected = original(case.inputs, seed)
+            except Exception as error:
+                if not case.made_up or (case is cases[-1] and not self._labels):
+                    self._could_run = False
+                    raise _Mismatch(f"the original itself fails on {case.label}: {first_line(error)}") from error
+                for runner in (original, *candidates):
+                    runner.reset()
+                continue
+            self._labels.append(case.label)
+            observed = [self._call(candidate, case, seed) for candidate in candidates]
+            for actual in observed:
+                self._compare_all(expected, actual, case.label)
+            _scribble(expected, observed)
+        for name, pairs in self._tiny.items():
+            self._measure(name, torch.cat([one for one, _ in pairs]), torch.cat([other for _, other in pairs]), "")
+
+    def _call(self, candidate: Runner, case: Case, seed: int) -> dict[str, Any]:
+        try:
+            return candidate(case.inputs, seed)
+        except Exception as error:
+            raise _Mismatch(f"the second program fails on {case.label}: {first_line(error)}") from error
+
+    def _compare_all(self, expected: dict[str, Any], actual: dict[str, Any], label: str) -> None:
+        # State under another name cannot be compared, but it shows in the outputs of later calls.
+        for name in (name for name in expected if name in actual):
+            one, other = expected[name], actual[name]
+            if _kind(one) != _kind(other):
+                raise _Mismatch(f"{name} is {_kind(other)} instead of {_kind(one)} on {label}")
+            if isinstance(one, (int, float)):
+                one, other = (
+                    torch.tensor(v, dtype=torch.float64 if isinstance(v, float) else None) for v in (one, other)
+                )
+            if isinstance(one, Tensor):
+                one, other = one.to_dense(), other.to_dense()
+                if one.numel() <= _TINY:
+                    self._tiny[name].append((one.flatten().clone(), other.flatten().clone()))
+                else:
+                    self._measure(name, one, other, f" on {label}")
+
+    def _measure(self, name: str, expected: Tensor, actual: Tensor, where: str) -> None:
+        error = compare.error(expected, actual)
+        self._error = max(self._error, error)
+        if error == float("inf"):
+            kind = "NaNs, infinities or zeros" if expected.is_floating_point() else "values"
+            raise _Mismatch(f"{name} has other {kind}{where}")
+        if error > self._tolerance:
+            raise _Mismatch(f"{name} is off by {error:.1e}{where}, and the tolerance is {self._tolerance:.1e}")
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return type(value).__name__ if isinstance(value, (int, float)) else repr(value)
+
+
+def _scribble(expected: dict[str, Any], observed: list[dict[str, Any]]) -> None:
+    """Edit the outputs as a caller may. If one is a stored constant in disguise, the next call shows it."""
+    state = [value for name, value in expected.items() if name.startswith("state")]
+    for name, value in expected.items():
+        if (
+            name.startswith("output")
+            and isinstance(value, Tensor)
+            and not any(map(share_storage, state, repeat(value)))
+        ):
+            for values in (expected, *observed):
+                with suppress(RuntimeError):  # an expanded tensor cannot be written
+                    values[name].add_(torch.ones_like(value))

@@ -1,0 +1,161 @@
+"""Valid inputs for a program: its example, others like it, other sizes, and the user's own."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from frostfold.dimensions import Dimensions
+from frostfold.errors import InputRejected, UnusableInput
+from frostfold.nodes import example, fake, is_tensor
+from frostfold.program import Program
+from frostfold.runtime.calling import Calling
+from frostfold.tensors import dense_strides, with_strides
+
+_VARIATIONS = 2
+_SIZES_TRIED = 64
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    inputs: list[Any]
+    #: A made-up input may break rules that no guard states. If the original fails on one, it is passed over.
+    made_up: bool = True
+
+
+class InputMaker:
+    def __init__(self, program: Program) -> None:
+        self._nodes = program.user_inputs
+        self._dimensions = Dimensions(program)
+        self._calling = Calling(program)
+        self._random = torch.Generator().manual_seed(0)
+        self._stored = self._flat_example(program)
+        self._example = self._stored or [self._invented(fake(node)) for node in self._nodes]
+
+    def _flat_example(self, program: Program) -> list[Any] | None:
+        if program.interface.example is None:
+            return None
+        try:
+            flat = self._calling.flatten(*program.interface.example)
+        except InputRejected:
+            return None
+        return [value.detach() if isinstance(value, Tensor) else value for value in flat]
+
+    def _invented(self, like: Any) -> Any:
+        if not isinstance(like, Tensor):
+            return example(like)
+        sizes, strides = [*map(example, like.shape)], [*map(example, like.stride())]
+        is_real = like.is_floating_point() or like.is_complex()
+        values = torch.randn(sizes, generator=self._random) if is_real else torch.ones(sizes)
+        return with_strides(values.to(like.dtype), dense_strides(sizes, [stride or 1 for stride in strides]))
+
+    def typical(self, given: Path | None) -> list[Any]:
+        return self._example if given is None else self._read(given)[0].inputs
+
+    def cases(self, given: Path | None) -> list[Case]:
+        cases = [Case("the example" if self._stored else "made-up inputs", self._example, made_up=not self._stored)]
+        if given is not None:
+            cases += self._read(given)
+        else:
+            cases += [
+                Case(f"variation {n + 1} of the example", self._varied(self._example, n)) for n in range(_VARIATIONS)
+            ]
+        for symbol in self._dimensions.symbols:
+            for sizes in self._extremes(symbol):
+                place = next(place for place in self._dimensions.dynamic if symbol in place.size.free_symbols)
+                label = f"{place.name}={place.size.xreplace(sizes)}"
+                cases.append(Case(label, self._varied(self.resized(sizes), 0)))
+        return cases
+
+    def _extremes(self, symbol: Any) -> Iterator[dict[Any, int]]:
+        """The smallest size that the guards accept, and a larger one than the example's."""
+        start = self._dimensions.examples()
+        low, high = self._dimensions.limits(symbol)
+        usual = start[symbol]
+        top = int(high) if high <= 4 * usual else 2 * usual + 1
+        for candidates in (range(max(low, 1), usual), range(top, usual, -1)):
+            options = (start | {symbol: size} for size in candidates[:_SIZES_TRIED])
+            if sizes := next((sizes for sizes in options if self._calling.accepts(self._blanks(sizes))), None):
+                yield sizes
+
+    def sizes_near(self, fixed: Mapping[Any, int]) -> dict[Any, int] | None:
+        """Sizes that the guards accept, with these symbols fixed and the others as near the example as possible."""
+        start = self._dimensions.examples() | dict(fixed)
+        free = [symbol for symbol in start if symbol not in fixed]
+        nearby = (start | {s: size} for s in free for size in (*fixed.values(), *range(1, _SIZES_TRIED)))
+        return next((sizes for sizes in (start, *nearby) if self._calling.accepts(self._blanks(sizes))), None)
+
+    def _blanks(self, sizes: Mapping[Any, int]) -> list[Any]:
+        return self.resized(sizes, device="meta")
+
+    def resized(self, sizes: Mapping[Any, int], device: str | None = None) -> list[Any]:
+        """The example, cut or repeated to these sizes."""
+        flat = [value.to(device) if isinstance(value, Tensor) else value for value in self._example]
+        for place in self._dimensions.dynamic:
+            size, value = int(place.size.xreplace(sizes)), flat[place.position]
+            if place.axis is None:
+                flat[place.position] = size
+            elif device is not None or not value.shape[place.axis]:
+                flat[place.position] = value.new_zeros(
+                    (*value.shape[: place.axis], size, *value.shape[place.axis + 1 :])
+                )
+            elif size != value.shape[place.axis]:
+                cut = value.index_select(place.axis, torch.arange(size) % value.shape[place.axis])
+                order = [stride or 1 for stride in self._example[place.position].stride()]
+                flat[place.position] = with_strides(cut, dense_strides(cut.shape, order))
+        return flat
+
+    def _varied(self, flat: list[Any], round_: int) -> list[Any]:
+        return [self._like(value, round_) if isinstance(value, Tensor) and value.numel() else value for value in flat]
+
+    def _like(self, value: Tensor, round_: int) -> Tensor:
+        """Other values in the same range, since a model may accept no others."""
+        fresh = torch.empty_like(value)
+        if value.is_complex():
+            return fresh.copy_(value * torch.randn(value.shape, generator=self._random))
+        numbers = value.double()
+        finite = numbers.nan_to_num(0, 0, 0)
+        low, high = float(finite.min()), float(finite.max())
+        if value.is_floating_point():
+            if not numbers.isfinite().all() or low < -1e4:  # an additive mask
+                return value
+            spread = float(finite.std(correction=0)) or abs(high) or 1.0
+            noise = torch.randn(value.shape, generator=self._random, dtype=torch.float64) * spread + finite.mean()
+            # The second round changes sign, which takes the other branch of many a `cond`.
+            return fresh.copy_(-noise if round_ else noise.abs() if low >= 0 else noise)
+        if (low, high) == (1, 1) and value.dim() and round_:  # a mask that hides nothing: hide the end
+            fresh.copy_(value)[..., (value.shape[-1] * 3 + 3) // 4 :] = 0
+            return fresh
+        if max(high, -low) > 2**53:
+            return value
+        return fresh.copy_(torch.randint(int(low), int(high) + 1, value.shape, generator=self._random))
+
+    def _read(self, path: Path) -> list[Case]:
+        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+        if not files:
+            raise UnusableInput(f"--inputs: {path} holds no .safetensors file.")
+        return [Case(file.name, self._read_file(file), made_up=False) for file in files]
+
+    def _read_file(self, file: Path) -> list[Any]:
+        try:
+            tensors = load_file(file)
+        except (SafetensorError, OSError) as error:
+            raise UnusableInput(f"--inputs: cannot read {file} as safetensors: {error}") from error
+        wanted = {node.name: fake(node).dtype for node in self._nodes if is_tensor(node)}
+        if tensors.keys() != wanted.keys():
+            raise UnusableInput(f"--inputs: {file} holds {sorted(tensors)}, and the program takes {list(wanted)}.")
+        for name, dtype in wanted.items():
+            if tensors[name].dtype != dtype:
+                raise UnusableInput(f"--inputs: {name} in {file} is {tensors[name].dtype}, and must be {dtype}.")
+        flat = [tensors.get(node.name, usual) for node, usual in zip(self._nodes, self._example, strict=True)]
+        try:
+            self._calling.check(flat)
+        except InputRejected as error:
+            raise UnusableInput(f"--inputs: in {file}, {error}") from error
+        return flat

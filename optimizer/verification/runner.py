@@ -1,0 +1,74 @@
+"""Runs a program the way stock torch does, on its own copy of the state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+
+from frostfold.analysis.effects import Effects
+from frostfold.nodes import placeholders, results
+from frostfold.program import Program, copy_module
+from frostfold.runtime.calling import Calling
+from frostfold.runtime.module import LoadedProgram
+from frostfold.tensors import clone_together
+
+
+class Runner:
+    """With `as_loaded`, it runs the way `frostfold.load` does instead."""
+
+    def __init__(self, program: Program, *, as_loaded: bool = False) -> None:
+        self._program = program = program.copy()
+        volatile = Effects(program).volatile
+        self._initial = {node: tensor for node, tensor in program.tensors.items() if node in volatile}
+        own = clone_together(self._initial)
+        program.tensors |= own
+        self._own = own
+        self.state = {program.weights[node]: tensor for node, tensor in own.items()} if own else {}
+        self.calling = Calling(program)
+        self._run = self._as_loaded() if as_loaded else self._as_stock()
+
+    def __call__(self, inputs: list[Any], seed: int) -> dict[str, Any]:
+        """Everything that the call produced or could have changed, by a name fit for a message."""
+        self.calling.check(inputs)
+        tensors = clone_together({index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)})
+        inputs = [tensors.get(index, value) for index, value in enumerate(inputs)]
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            outputs = self._run(inputs)
+        names = [node.name for node in self._program.user_inputs]
+        return (
+            {f"output {index}": value for index, value in enumerate(outputs)}
+            | {f"input '{names[index]}' after the call": value for index, value in tensors.items()}
+            | {f"state '{name}'": value for name, value in self.state.items()}
+        )
+
+    def reset(self) -> None:
+        for node, tensor in self._own.items():
+            tensor.untyped_storage().copy_(self._initial[node].untyped_storage())
+
+    def _as_loaded(self) -> Callable[[list[Any]], list[Any]]:
+        module, calling = LoadedProgram(self._program), self.calling
+
+        def run(inputs: list[Any]) -> list[Any]:
+            args, kwargs = calling.unflatten_inputs(inputs)
+            return calling.out_spec.flatten_up_to(module(*args, **kwargs))
+
+        return run
+
+    def _as_stock(self) -> Callable[[list[Any]], list[Any]]:
+        program = self._program
+        module, order = copy_module(program.module, GraphModule)[0], placeholders(program.graph)
+        tokens = {node: torch.empty(0) for node, spec in program.inputs.items() if spec.kind is InputKind.TOKEN}
+        updates, returned, outputs = program.written_back(), results(program.graph), program.user_outputs()
+
+        def run(inputs: list[Any]) -> list[Any]:
+            values: dict[Any, Any] = program.tensors | tokens | dict(zip(program.user_inputs, inputs, strict=True))
+            values |= dict(zip(returned, module.forward(*(values[node] for node in order)), strict=True))
+            for target, value in updates.items():
+                values[target].copy_(values[value])
+            return [values[output] if isinstance(output, Node) else output for output in outputs]
+
+        return run

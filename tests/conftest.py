@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quiet_machine(tmp_path_factory):
+    """One thread for each test process, and a kernel cache that is not the user's."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FROSTFOLD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def onednn_wins(monkeypatch):
+    """On layers as small as the tests' ATen measures fastest, and nothing would be lowered.
+
+    Returns the microseconds that each kernel is said to take, for a test to change.
+    """
+    from frostfold.targets.cpu import tuning
+
+    costs = {"ATen": 100.0, "MKL packed": 100.0, "fused": 100.0}
+
+    def measure(self, key, set_up):
+        return {name: costs.get(name, 10.0) for name in set_up()}
+
+    monkeypatch.setattr(tuning.Tuner, "measure", measure)
+    return costs

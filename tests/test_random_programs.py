@@ -1,0 +1,69 @@
+"""Holds the optimizer, with verification off, to the exported program on random graphs. `make fuzz` runs many more."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, reject, seed, settings
+from hypothesis import strategies as st
+from torch.export import Dim
+
+import frostfold
+from tests.random_programs import random_program
+from tests.support import assert_behaves_like, export
+
+SHARDS = 4
+PROGRAMS = int(os.environ.get("FROSTFOLD_PROGRAMS", 240))
+FIRST_SEED = int(os.environ.get("FROSTFOLD_SEED", 0))
+
+
+def check(number, target, dynamic, decomposed):
+    model, example = random_program(number)
+    calls = [(torch.randn(batch if dynamic else 3, *example.shape[1:]),) for batch in (3, 5, 2)]
+    try:
+        program = export(model, example, dynamic=[{0: Dim.AUTO}] if dynamic else None, decomposed=decomposed)
+        # Export has faults of its own, and those are not ours to answer for.
+        assert_behaves_like(model, export_module(program), calls, 2e-4)
+    except Exception:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "out.pt2")
+        frostfold.optimize(program, output, target=target, weights="embedded", verify=False)
+        for candidate in (torch.export.load(output).module(), frostfold.load(output)):
+            assert_behaves_like(model, candidate, calls, 2e-4)
+        if target == "portable":
+            again = frostfold.preview(output)
+            assert (again.rewrites, again.folded) == ([], [])
+    return True
+
+
+def export_module(program):
+    """On state of its own, so that the program stays as it was exported."""
+    module = program.module()
+    for name, buffer in module.named_buffers():
+        setattr(module, name, buffer.clone())
+    return module
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_random_programs(shard, onednn_wins):
+    sometimes = st.sampled_from([False, False, False, True])
+
+    @seed(FIRST_SEED + shard)
+    @settings(
+        max_examples=PROGRAMS // SHARDS,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.randoms(use_true_random=True), st.sampled_from(["portable", "cpu"]), sometimes, sometimes)
+    def run(chance, target, dynamic, decomposed):
+        number = chance.getrandbits(32)
+        print(f"check({number}, {target!r}, {dynamic}, {decomposed})")
+        if not check(number, target, dynamic, decomposed):
+            reject()
+
+    run()

@@ -1,0 +1,1 @@
+"""Races frostfold against its peers. The method is in docs/benchmarks.md."""

@@ -1,0 +1,120 @@
+"""Each way of running a sample model, as a function of no arguments that returns its outputs."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import frostfold
+from sample_models import build
+
+Run = Callable[[], Any]
+
+
+class Flat(torch.nn.Module):
+    """Tracers want tensors in and tensors out."""
+
+    def __init__(self, module: torch.nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.module, self.names = module, names
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(tree_leaves(self.module(**dict(zip(self.names, inputs, strict=True)))))
+
+
+class Entry:
+    """One model at one size. The exported and ONNX files are kept in `folder` between runs."""
+
+    def __init__(self, name: str, sizes: dict[str, int], folder: Path) -> None:
+        self.sample = build(name, **sizes)
+        self.inputs = self.sample.inputs
+        self._stem = folder / "-".join([name, *(f"{key}{size}" for key, size in sizes.items())])
+
+    @cached_property
+    def exported(self) -> Path:
+        path = self._stem.with_suffix(".pt2")
+        if not path.exists():
+            torch.export.save(self.sample.export(), path)
+        return path
+
+    @cached_property
+    def onnx(self) -> Path:
+        path = self._stem.with_suffix(".onnx")
+        if not path.exists():
+            torch.onnx.export(torch.export.load(self.exported), f=path, verbose=False)
+        return path
+
+    def _optimized(self, target: str) -> Path:
+        path = self._stem.with_suffix(f".{target}.pt2")
+        frostfold.optimize(self.exported, path, target=target, weights="embedded")
+        return path
+
+    @cached_property
+    def for_cpu(self) -> Path:
+        return self._optimized("cpu")
+
+    def original(self) -> Run:
+        return partial(torch.export.load(self.exported).module(), **self.inputs)
+
+    def portable(self) -> Run:
+        return partial(torch.export.load(self._optimized("portable")).module(), **self.inputs)
+
+    def cpu_stock(self) -> Run:
+        return partial(torch.export.load(self.for_cpu).module(), **self.inputs)
+
+    def cpu_load(self) -> Run:
+        return partial(frostfold.load(self.for_cpu), **self.inputs)
+
+    def jit(self) -> Run:
+        inputs = tuple(self.inputs.values())
+        with warnings.catch_warnings(action="ignore"):
+            traced = torch.jit.trace(Flat(self.sample.module, list(self.inputs)).eval(), inputs, check_trace=False)
+            return partial(torch.jit.optimize_for_inference(traced), *inputs)
+
+    def inductor(self) -> Run:
+        torch.compiler.reset()
+        run = partial(torch.compile(torch.export.load(self.exported).module(check_guards=False)), **self.inputs)
+        run()
+        return run
+
+    def onnxruntime(self) -> Run:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 3
+        session = onnxruntime.InferenceSession(self.onnx, options, providers=["CPUExecutionProvider"])
+        return partial(
+            session.run, None, {given.name: self.inputs[given.name].numpy() for given in session.get_inputs()}
+        )
+
+    def openvino(self) -> Run:
+        import openvino
+
+        # Its default on a processor with bf16 is to compute in bf16.
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "PERFORMANCE_HINT": "LATENCY",
+            "ENABLE_CPU_PINNING": False,
+        }
+        model = openvino.Core().compile_model(self.onnx, "CPU", settings)
+        request = model.create_infer_request()
+        feed = {given.any_name: self.inputs[given.any_name].numpy() for given in model.inputs}
+        return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+
+LABELS = {
+    "original": "original",
+    "portable": "frostfold portable",
+    "cpu_stock": "frostfold cpu, stock load",
+    "cpu_load": "frostfold cpu",
+    "jit": "jit optimize_for_inference",
+    "inductor": "Inductor freezing",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from frostfold.errors import UnusableInput, first_line
-from frostfold.nodes import ancestors, arguments, is_getitem, module_path
+from frostfold.nodes import ancestors, arguments, module_path
 from frostfold.sizes import MIB
 
 #: Rules ask for small values again and again, and these are remembered.
@@ -89,7 +89,7 @@ class Evaluator:
                 return self.weights[node].to(self.device)
             args: Any = map_aggregate(node.args, resolve)
             kwargs = {name: map_aggregate(argument, resolve) for name, argument in node.kwargs.items()}
-            if not is_getitem(node) and not node.all_input_nodes and "device" in arguments(node):
+            if not node.all_input_nodes and "device" in arguments(node):
                 kwargs["device"] = self.device
             result = node.target(*args, **kwargs)  # type: ignore[operator]
         except torch.OutOfMemoryError as error:

@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_map_only
 from frostfold import structures
 from frostfold.errors import UnusableInput
 from frostfold.fakes import Fakes
-from frostfold.nodes import fake, placeholders, walk
+from frostfold.nodes import fake, is_tensor, placeholders, walk
+from frostfold.placement import brought_to_cpu, on_own_device
 from frostfold.program import WEIGHT_KINDS, Interface, Program, copy_module
 
 
 def from_exported(exported: ExportedProgram) -> Program:
-    """The program shares the tensors of `exported`, and nothing else."""
+    """A program on the CPU shares the tensors of `exported`, and nothing else."""
     module, _ = copy_module(exported.graph_module)
     inputs = dict(zip(placeholders(module.graph), exported.graph_signature.input_specs, strict=True))
     stored = exported.constants | exported.state_dict
@@ -40,23 +41,22 @@ def from_exported(exported: ExportedProgram) -> Program:
     }
     outputs = list(exported.graph_signature.output_specs)
     dialects = [verifier.dialect for verifier in exported.verifiers]
-    return Program(module, inputs, outputs, tensors, interface, Fakes(module.graph), dialects)
+    program = Program(module, inputs, outputs, tensors, interface, Fakes(module.graph), dialects)
+    is_on_cpu = all(fake(node).device.type == "cpu" for node in walk(module.graph) if is_tensor(node))
+    return program if is_on_cpu else brought_to_cpu(program)
 
 
 def _plain_tensor(name: str, value: Any) -> torch.Tensor:
-    if isinstance(value, FakeTensor) or getattr(value, "is_meta", False):
-        raise UnusableInput(f"Weight '{name}' holds no data. Export the model with its real weights.")
+    if isinstance(value, FakeTensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
     if not isinstance(value, torch.Tensor) or type(value.data) is not torch.Tensor or value.layout != torch.strided:
         raise UnusableInput(f"Weight '{name}' is not a plain dense tensor, which is all that frostfold can store.")
     # Neither file format has a place for the lazy conjugate and negative bits.
     return value.detach().resolve_conj().resolve_neg()
 
 
-def in_state_dict(spec: InputSpec) -> bool:
-    return spec.kind is InputKind.PARAMETER or bool(spec.persistent)
-
-
 def to_exported(program: Program) -> ExportedProgram:
+    program = on_own_device(program)
     module, _ = copy_module(program.module, GraphModule)
     for node in walk(module.graph):
         # Torch's tracers would take two inputs that share one fake tensor for the same input.
@@ -67,7 +67,7 @@ def to_exported(program: Program) -> ExportedProgram:
         spec, tensor = program.inputs[node], program.tensors[node]
         if spec.kind is InputKind.PARAMETER:
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
-        (state if in_state_dict(spec) else constants)[name] = tensor
+        (state if program.is_in_state_dict(node) else constants)[name] = tensor
     interface = program.interface
     specs = (structures.decode(spec, builtin_only=True) for spec in (interface.in_spec, interface.out_spec))
     call = ModuleCallSignature([], [], next(specs), next(specs), interface.argument_names)

@@ -8,9 +8,10 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
 from frostfold.analysis.effects import Effects, is_kept
-from frostfold.analysis.split import Split
+from frostfold.analysis.split import LIMIT, Split
+from frostfold.archive.devices import AWAY
 from frostfold.evaluate import Evaluator
-from frostfold.nodes import ancestors, aten, byte_size, fake, inherit_origin, rank, results
+from frostfold.nodes import ancestors, aten, away_device, byte_size, fake, inherit_origin, module_path, rank, results
 from frostfold.program import Program
 from frostfold.tensors import dense_strides, with_strides
 
@@ -23,6 +24,7 @@ class Folded:
     recipe: Graph
     sources: dict[Node, str]  # the recipe's placeholders, with the names of the original weights
     made: list[Node]  # the program's placeholder for each result of the recipe
+    kept: dict[Node, str]  # the program's other weights, with the names that they had
     evaluator: Evaluator
 
     def values(self) -> Iterator[tuple[Node, torch.Tensor]]:
@@ -36,6 +38,8 @@ def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator)
     used = set(ancestors(split.folded))
     for node in (*(weight for weight in names if weight in used), *split.constant):
         twins[node] = recipe.node_copy(node, twins.__getitem__)
+        if program.weights_may_change and LIMIT in node.meta:
+            _add_check(program, twins[node], *node.meta[LIMIT])
     recipe.output(tuple(twins[node] for node in split.folded))
     sources = {twins[node]: name for node, name in names.items() if node in twins}
     tensors = {twins[node]: tensor for node, tensor in program.tensors.items() if node in twins}
@@ -57,13 +61,25 @@ def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator)
     for node in names:
         if not node.users and not is_kept(node) and node not in effects.volatile:
             program.remove_weight(node)
-    return Folded(program, recipe, sources, made, recipe_evaluator)
+    kept = {node: name for node, name in names.items() if node in program.inputs}
+    return Folded(program, recipe, sources, made, kept, recipe_evaluator)
+
+
+def _add_check(program: Program, node: Node, limit: float, reason: str) -> None:
+    """Make the constant graph raise for weights that a rewrite would have been refused for."""
+    message = f"These weights cannot be folded at {module_path(node) or node.name}: {reason}"
+    steps = [(aten.abs.default,), (aten.max.default,), (aten.le.Scalar, limit), (aten._assert_async.msg, message)]
+    for op, *rest in steps:
+        node = node.graph.call_function(op, (node, *rest))
+        node.meta["val"] = None if op is aten._assert_async.msg else program.fakes.infer(op, node.args, {})
 
 
 def _store(program: Program, node: Node, name: str, position: Node, *, fresh: bool) -> Node:
     value = fake(node)
     stored = program.fakes.tensor(value, value.shape, dense_strides(value.shape, value.stride()))
     weight = replacement = program.add_buffer(name, stored, before=position)
+    if away_device(node):
+        weight.meta["custom"] = {AWAY: away_device(node)}
     if fresh:
         with program.graph.inserting_before(node):
             replacement = program.graph.call_function(aten.clone.default, (weight,))

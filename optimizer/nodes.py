@@ -12,6 +12,8 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
+from frostfold.archive.devices import AWAY
+
 aten: Any = torch.ops.aten
 
 # An int, or the sympy expression of a dynamic size. `==` on either proves equality and adds no guard.
@@ -171,6 +173,11 @@ def restore_order(graph: Graph) -> None:
 
 def inherit_origin(node: Node, source: Node) -> None:
     node.meta.update({key: source.meta[key] for key in ORIGIN_KEYS if key in source.meta})
+
+
+def away_device(node: Node) -> str | None:
+    device: str | None = node.meta.get("custom", {}).get(AWAY)
+    return device
 
 
 def module_paths(node: Node) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,8 @@ from frostfold.sizes import MIB, parse_size
 
 if TYPE_CHECKING:
     from torch.fx import Node
+
+    from frostfold.rewrite.rule import Rule
 
 StrPath = str | os.PathLike[str]
 TARGETS = ("portable", "cpu")
@@ -37,6 +39,9 @@ class Options:
     pin: Mapping[str, int] = field(default_factory=dict)
     imports: tuple[str, ...] = ()
     inputs: StrPath | None = None
+    checkpoint: StrPath | None = None
+    fuse: Mapping[str, Collection[str]] = field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
     verify: bool = True
     progress: Callable[[str], None] = _quiet
 
@@ -47,7 +52,7 @@ class Options:
         for name in given.keys() - known:
             raise UnusableInput(f"There is no option '{name}'.{suggestion(name, known)}")
         given = {name: value for name, value in given.items() if value is not None}
-        for name in given.keys() & {"skip", "keep", "imports"}:
+        for name in given.keys() & {"skip", "keep", "imports", "rules"}:
             given[name] = as_tuple(given[name])
         if "max_growth" in given:
             given["max_growth"] = parse_size(given["max_growth"])
@@ -55,6 +60,8 @@ class Options:
             given["device"] = str(given["device"])
         if not isinstance(given.get("pin", {}), Mapping):
             given["pin"] = dict(map(_parse_pin, as_tuple(given["pin"])))
+        if not isinstance(given.get("fuse", {}), Mapping):
+            given["fuse"] = dict(map(_parse_group, as_tuple(given["fuse"])))
         return cls(**given)
 
     def __post_init__(self) -> None:
@@ -75,11 +82,12 @@ class Options:
             "keep": [pattern if isinstance(pattern, str) else "<predicate>" for pattern in self.keep],
             "max_growth": self.max_growth,
             "pin": dict(self.pin),
+            "fuse": {kind: list(as_tuple(ops)) for kind, ops in self.fuse.items()},
         }
 
 
 def as_tuple(given: Any) -> tuple[Any, ...]:
-    return (given,) if isinstance(given, str) or callable(given) else tuple(given)
+    return (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
 
 
 def _parse_pin(text: str) -> tuple[str, int]:
@@ -87,6 +95,14 @@ def _parse_pin(text: str) -> tuple[str, int]:
     if match is None:
         raise UnusableInput(f"--pin takes DIM=N, such as input_ids.1=128, not '{text}'.")
     return match[1], int(match[2])
+
+
+def _parse_group(text: str) -> tuple[str, list[str]]:
+    kind, _, listed = (part.strip() for part in text.partition("="))
+    names = listed.replace(",", " ").split()
+    if not kind or not names:
+        raise UnusableInput(f"--fuse takes KIND=OP,OP, such as inductor=add,mul,tanh, not '{text}'.")
+    return kind, names
 
 
 def _require_choice(option: str, given: str, choices: Collection[str]) -> None:

@@ -14,6 +14,7 @@ from frostfold.describe import folded_values, summary_of, unfolded_nodes, warnin
 from frostfold.errors import UnusableInput, suggestion
 from frostfold.evaluate import Evaluator, require_device
 from frostfold.fold import Folded, fold
+from frostfold.fusion import grouping
 from frostfold.journal import Journal
 from frostfold.nodes import is_getitem
 from frostfold.options import Options
@@ -37,8 +38,9 @@ class Plan:
 
 
 def require_known_rules(options: Options) -> None:
-    for name in set(options.skip).difference(RULE_NAMES):
-        hint = suggestion(name, RULE_NAMES) or f" The rules are {', '.join(RULE_NAMES)}."
+    names = (*RULE_NAMES, *(rule.name for rule in options.rules))
+    for name in set(options.skip).difference(names):
+        hint = suggestion(name, names) or f" The rules are {', '.join(names)}."
         raise UnusableInput(f"--skip: there is no rule '{name}'.{hint}")
 
 
@@ -59,6 +61,8 @@ def plan(original: Program, options: Options, journal: Journal) -> Plan:
     effects = Effects(program)
     division = split(program, Constants(program, effects), byte_limit)
     folded = fold(program, effects, division, evaluator)
+    for kind, names in options.fuse.items():
+        grouping.group(program, grouping.accepting(names), kind)
     in_place.reuse_temporaries(program, everywhere=options.target != "portable")
     state = effects.volatile.intersection(program.weights)
     gather_shared_state(program, state)
@@ -81,23 +85,26 @@ def plan(original: Program, options: Options, journal: Journal) -> Plan:
     return Plan(folded, graph, state, report)
 
 
-def _normalize(program: Program, journal: Journal, evaluator: Evaluator) -> None:
+def _normalize(program: Program, journal: Journal, evaluator: Evaluator) -> bool:
+    """Returns whether anything changed."""
+    before = len(journal.applied)
     regions.inline_regions(program, journal)
     while control_flow.take_constant_branches(program, journal, evaluator):
         regions.inline_regions(program, journal)
     identities.remove_identities(program, journal)
-    in_place.make_functional(program)
+    functionalized = in_place.make_functional(program)
     control_flow.lift_constants(program, journal)
     pooling.pool_tied_weights(program, journal)
+    return functionalized or len(journal.applied) > before
 
 
 def _rewrite(
     program: Program, journal: Journal, evaluator: Evaluator, byte_limit: int, options: Options
 ) -> list[KernelChoice]:
     target = cpu.Target(options.progress) if options.target == "cpu" else None
-    stages = list(accumulate([*rules.STAGES, *(target.stages() if target else [rules.MERGES])]))
+    stages = list(accumulate([*rules.stages(options.rules), *(target.stages() if target else [rules.MERGES])]))
+    _normalize(program, journal, evaluator)
     while True:
-        _normalize(program, journal, evaluator)
         rewriter = Rewriter(program, journal, evaluator, byte_limit, options.exact)
         rewriter.erase_dead_code(rules.DEAD_CODE)
         for stage in stages:
@@ -105,7 +112,7 @@ def _rewrite(
         while pooling.pool_equal_values(rewriter) and run_to_fixed_point(rewriter, stages[-1]):
             pass
         # The rules may have removed the reader that kept an op in place, or made a condition constant.
-        if not (in_place.make_functional(program) or control_flow.take_constant_branches(program, journal, evaluator)):
+        if not _normalize(program, journal, evaluator):
             break
     if target is None:
         return []

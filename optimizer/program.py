@@ -20,7 +20,7 @@ from torch.export.graph_signature import (
 from torch.fx import Graph, GraphModule, Node
 
 from frostfold.fakes import Fakes
-from frostfold.nodes import ORIGIN_KEYS, placeholders, results, subgraph
+from frostfold.nodes import ORIGIN_KEYS, away_device, placeholders, results, subgraph
 from frostfold.structures import Structure
 
 WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -62,6 +62,10 @@ class Program:
     interface: Interface
     fakes: Fakes
     dialects: list[str]
+    #: Whether the weights of the state dict may be replaced later, so that no rewrite can rest on their values.
+    weights_may_change: bool = False
+    #: The device that the program runs on. Here, all of it is on the CPU: see `archive.devices`.
+    home: str = "cpu"
     name: str = "model"
     provenance: dict[str, Any] = field(default_factory=dict)
     fingerprint: str | None = None  # of the file that it was read from
@@ -83,6 +87,14 @@ class Program:
 
     def is_weight(self, node: Node) -> bool:
         return node in self.inputs and self.inputs[node].kind in WEIGHT_KINDS
+
+    def is_in_state_dict(self, node: Node) -> bool:
+        return node in self.inputs and (
+            self.inputs[node].kind is InputKind.PARAMETER or bool(self.inputs[node].persistent)
+        )
+
+    def device_of(self, node: Node) -> str:
+        return away_device(node) or self.home
 
     def written_back(self) -> dict[Node, Node]:
         """A functional graph returns new values for state and inputs: each placeholder with its new value."""

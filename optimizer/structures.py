@@ -33,6 +33,20 @@ pytree.register_pytree_node(
 )
 
 
+NO_ARGUMENTS = pytree.tree_structure(((), {}))
+
+
+def flat_tuple(count: int) -> pytree.TreeSpec:
+    return pytree.tree_structure((0,) * count)
+
+
+def with_leading_values(arguments: Structure, count: int) -> Structure:
+    """The structure of (args, kwargs), with `count` more single values at the start of args."""
+    protocol, tree = json.loads(arguments if isinstance(arguments, str) else pytree.treespec_dumps(arguments))
+    tree["children_spec"][0]["children_spec"][:0] = [{"type": None, "context": None, "children_spec": []}] * count
+    return json.dumps([protocol, tree])
+
+
 def decode(structure: Structure, *, builtin_only: bool = False) -> pytree.TreeSpec:
     """Unknown classes become a `Record` or a tuple; with `builtin_only`, a dict or a tuple."""
     if not isinstance(structure, str):

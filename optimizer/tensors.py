@@ -15,8 +15,12 @@ def by_storage(tensors: Mapping[Key, Tensor]) -> list[list[Key]]:
     groups: dict[object, list[Key]] = defaultdict(list)
     for key, tensor in tensors.items():
         storage = tensor.untyped_storage()
-        groups[storage.data_ptr() if storage.nbytes() else object()].append(key)
+        groups[storage.data_ptr() if storage.nbytes() and has_data(tensor) else object()].append(key)
     return list(groups.values())
+
+
+def has_data(value: object) -> bool:
+    return not isinstance(value, Tensor) or value.untyped_storage().device.type != "meta"
 
 
 def share_storage(one: Tensor, other: Tensor) -> bool:
@@ -28,11 +32,13 @@ def view_of(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     return blank.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
-def clone_together(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+def clone_together(tensors: Mapping[Key, Tensor], device: str | None = None) -> dict[Key, Tensor]:
     """Copies with the same strides, which share storage with each other as the originals do."""
     copies: dict[Key, Tensor] = {}
     for group in by_storage(tensors):
-        storage = tensors[group[0]].untyped_storage().clone()
+        source = tensors[group[0]].untyped_storage()
+        storage = torch.UntypedStorage(source.nbytes(), device=device or source.device)
+        storage.copy_(source)
         copies |= {key: view_of(storage, tensors[key]) for key in group}
     return {key: copies[key] for key in tensors}
 

@@ -56,7 +56,7 @@ def bench(
     """Time programs as `load` runs them, on the first one's example or on `inputs`."""
     import_modules(imports)
     first = read(Path(paths[0]))
-    args, kwargs = Calling(first).unflatten_inputs(InputMaker(first).typical(None if inputs is None else Path(inputs)))
+    args, kwargs = Calling(first).unflatten_inputs(InputMaker(first).typical(inputs))
     usual_threads = torch.get_num_threads()
     torch.set_num_threads(threads or usual_threads)
     try:

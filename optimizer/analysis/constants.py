@@ -34,6 +34,7 @@ class Constants:
         self._program, self._effects = program, effects
         self.reasons: dict[Node, Reason | None] = {}
         self._from_weights: set[Node] = set()
+        self._changeable: set[Node] = set()
         for node in program.graph.nodes:
             self.add(node)
 
@@ -43,10 +44,14 @@ class Constants:
     def add(self, node: Node) -> None:
         if self._program.is_weight(node) or not self._from_weights.isdisjoint(node.all_input_nodes):
             self._from_weights.add(node)
+        is_replaceable = self._program.weights_may_change and self._program.is_in_state_dict(node)
+        if is_replaceable or not self._changeable.isdisjoint(node.all_input_nodes):
+            self._changeable.add(node)
         self.reasons[node] = self._value_blocker(node) or self._storage_blocker(node)
 
-    def rests_on_weights(self, node: Node) -> bool:
-        return node in self._from_weights
+    def is_final(self, node: Node) -> bool:
+        """Whether the node is constant, and will have this same value whichever checkpoint is used."""
+        return node in self.reasons and node in self and node not in self._changeable
 
     def starts_constant(self, node: Node) -> bool:
         """Whether the node allocates the same value on every call, for the program or its caller to change."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch.fx import Graph, Node
 
 from frostfold.analysis import ops
-from frostfold.nodes import ancestors, fake, is_tensor, nodes_in, results, symbols
+from frostfold.nodes import ancestors, away_device, fake, is_tensor, nodes_in, results, symbols
 from frostfold.program import Program
 from frostfold.tensors import by_storage
 
@@ -74,6 +74,7 @@ class Effects:
             node.op == "call_function"
             and self.is_removable(node)
             and node not in self._rigid
+            and not any(map(away_device, (node, *node.all_input_nodes)))
             and self.volatile.isdisjoint((node, *node.all_input_nodes))
         )
 

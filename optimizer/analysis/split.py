@@ -17,6 +17,8 @@ from frostfold.tensors import by_storage
 
 #: Marks a constant that a rule made on the understanding that it would be stored.
 PROMISED = "frostfold_promised"
+#: On a constant: the magnitude that a rewrite needs it to stay within, and what goes wrong otherwise.
+LIMIT = "frostfold_limit"
 
 _PRODUCTS = ops.named("mm bmm matmul linear addmm")
 _COPIES = ops.named("clone lift_fresh_copy _to_copy")

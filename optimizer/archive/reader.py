@@ -18,6 +18,7 @@ from frostfold.tensors import view_of, without_repeats
 
 
 def read(path: Path) -> Program:
+    """Weights for which the file holds no data come back as meta tensors."""
     with open_archive(path) as archive, ThreadPoolExecutor(1) as background:
         document = archive.document
         payloads = {
@@ -48,21 +49,20 @@ def _require_plain(archive: Archive, name: str, payload: Any) -> None:
         raise archive.error(
             f"stores '{name}' as a pickled object, which could run code. frostfold reads plain tensors."
         )
-    device = payload["tensor_meta"]["device"]["type"]
-    if device == "meta":
-        raise archive.error(f"holds no data for '{name}'. Export the model with its real weights.")
-    if device != "cpu":
-        raise archive.error(f"was exported on {device}. Export the model on the CPU.")
 
 
 def _embedded(archive: Archive, members: dict[str, str], blanks: dict[str, Tensor]) -> dict[str, Tensor]:
     # A private mapping: a program that writes its state never touches the file.
     mapped: Any = UntypedStorage.from_file(str(archive.path), False, archive.path.stat().st_size)
     storages = {member: _storage(archive, member, mapped) for member in dict.fromkeys(members.values())}
+    tensors = {}
     for name, blank in blanks.items():
-        if blank.numel() and blank.untyped_storage().nbytes() > storages[members[name]].nbytes():
-            raise archive.error(f"holds no data, or too little, for '{name}'. Export the model with its real weights.")
-    return {name: view_of(storages[members[name]], blank) for name, blank in blanks.items()}
+        storage = storages[members[name]]
+        is_short = blank.numel() and blank.untyped_storage().nbytes() > storage.nbytes()
+        if is_short and storage.nbytes():
+            raise archive.error(f"is damaged: it holds too little data for '{name}'. Copy or export it again.")
+        tensors[name] = blank if is_short else view_of(storage, blank)
+    return tensors
 
 
 def _storage(archive: Archive, member: str, mapped: UntypedStorage) -> UntypedStorage:

@@ -17,18 +17,23 @@ from torch._export.serde.union import _Union
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from frostfold.archive import devices
 from frostfold.errors import UnusableInput
 from frostfold.fakes import Fakes
-from frostfold.nodes import placeholders
+from frostfold.nodes import away_device, placeholders
 from frostfold.program import Interface, Program, copy_module
 
 # Torch's own ops that exist only once their module is imported.
 _TORCH_LIBRARIES = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
 
 
-def decode(document: Any) -> Program:
-    """The program in a screened document, as yet without weights or sample inputs."""
+def decode(document: Any, *, in_place: bool = False) -> Program:
+    """The program in a screened document, as yet without weights or sample inputs.
+
+    It is moved to the CPU, and the document with it, unless it is wanted `in_place` on its own device.
+    """
     stored = document["graph_module"]
+    home, away = ("cpu", {}) if in_place else devices.move_to_cpu(stored["graph"])
     _require_ops(stored["graph"])
     ranges = {
         name: ValueRanges(_bound(limits["min_val"], -int_oo), _bound(limits["max_val"], int_oo))
@@ -53,12 +58,19 @@ def decode(document: Any) -> Program:
     module, _ = copy_module(decoded.graph_module)
     inputs = dict(zip(placeholders(module.graph), decoded.signature.input_specs, strict=True))
     dialects = document.get("verifiers") or ["ATEN"]
-    return Program(module, inputs, decoded.signature.output_specs, {}, interface, Fakes(module.graph), dialects)
+    for node in (node for node in inputs if node.name in away):
+        node.meta["custom"] = {devices.AWAY: away[node.name]}
+    outputs = decoded.signature.output_specs
+    return Program(module, inputs, outputs, {}, interface, Fakes(module.graph), dialects, home=home)
 
 
 def encode_graph(program: Program) -> Any:
     writer: Any = torch_serde.GraphModuleSerializer(program.signature(), [])
-    return to_json(writer.serialize(program.module))
+    encoded = to_json(writer.serialize(program.module))
+    if program.home != "cpu":
+        away = {node.name: device for node in program.inputs if (device := away_device(node))}
+        devices.move_home(encoded["graph"], program.home, away)
+    return encoded
 
 
 def encode(program: Program, graph: Any) -> Any:
@@ -94,8 +106,8 @@ def encode_ranges(program: Program) -> Any:
     return to_json(torch_serde.serialize_range_constraints(program.interface.ranges))
 
 
-def encode_tensor(tensor: torch.Tensor) -> Any:
-    return to_json(torch_serde.serialize_tensor_meta(tensor))
+def encode_tensor(tensor: torch.Tensor, device: str) -> Any:
+    return to_json(torch_serde.serialize_tensor_meta(tensor)) | {"device": devices.encoded(device)}
 
 
 def decode_tensor(meta: Any) -> torch.Tensor:

@@ -34,15 +34,23 @@ def require_writable(output: Path, mode: str, source: Path | None) -> None:
 
 @contextmanager
 def staged(output: Path, mode: str) -> Iterator[Path]:
-    """Yields the path to write the program to. If the block raises, nothing is left and nothing is replaced."""
+    """Yields the path to write the program to."""
+    with staged_files(output.parent, [file.name for file in output_files(output, mode)]) as drafts:
+        yield drafts / output.name
+
+
+@contextmanager
+def staged_files(folder: Path, names: list[str], *, create: bool = False) -> Iterator[Path]:
+    """Yields the folder to write these files in. If the block raises, nothing is left and nothing is replaced."""
     try:
-        with tempfile.TemporaryDirectory(prefix=".frostfold-", dir=output.parent) as folder:
-            yield Path(folder, output.name)
-            finals = output_files(output, mode)
-            for final in finals:
-                with Path(folder, final.name).open("rb+") as file:
+        if create:
+            folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".frostfold-", dir=folder) as drafts:
+            yield Path(drafts)
+            for name in names:
+                with Path(drafts, name).open("rb+") as file:
                     os.fsync(file)
-            for final in finals:
-                Path(folder, final.name).replace(final)
+            for name in names:
+                Path(drafts, name).replace(folder / name)
     except OSError as error:
-        raise UnusableInput(f"Cannot write {output}: {error.strerror}.") from error
+        raise UnusableInput(f"Cannot write {folder / names[-1]}: {error.strerror}.") from error

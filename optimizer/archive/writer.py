@@ -20,7 +20,6 @@ from torch.fx import Node
 from frostfold.archive import layout, serde
 from frostfold.archive.sidecar import SidecarWriter
 from frostfold.errors import UnusableInput
-from frostfold.exported import in_state_dict
 from frostfold.nodes import byte_size, fake
 from frostfold.program import Program
 from frostfold.tensors import by_storage, compact, raw_bytes, view_of
@@ -47,7 +46,7 @@ def write(
         background = stack.enter_context(ThreadPoolExecutor(1))
 
         for data, tensors in _members(program, made, state):
-            shelf = layout.STATE if in_state_dict(program.inputs[next(iter(tensors))]) else layout.CONSTANTS
+            shelf = layout.STATE if program.is_in_state_dict(next(iter(tensors))) else layout.CONSTANTS
             free = (f"{shelf.prefix}{number}" for number in numbers)
             member = next(name for name in free if shelf.folder + name not in program.other_members)
             copies = [background.submit(sidecar.add, names[n], tensor) for n, tensor in tensors.items() if sidecar]
@@ -58,7 +57,9 @@ def write(
             for node, tensor in tensors.items():
                 is_parameter = program.inputs[node].kind is InputKind.PARAMETER
                 payload = {"path_name": member, "is_param": is_parameter, "use_pickle": False}
-                configs[shelf][names[node]] = payload | {"tensor_meta": serde.encode_tensor(tensor)}
+                configs[shelf][names[node]] = payload | {
+                    "tensor_meta": serde.encode_tensor(tensor, program.device_of(node))
+                }
             for copy in copies:
                 copy.result()
 
@@ -75,8 +76,8 @@ def write(
 def gather_shared_state(program: Program, state: set[Node]) -> None:
     """A file keeps sharing only within its state dict, so state that shares storage moves there."""
     for group in by_storage({node: program.tensors[node] for node in program.weights if node in state}):
-        if len({in_state_dict(program.inputs[node]) for node in group}) > 1:
-            for node in (node for node in group if not in_state_dict(program.inputs[node])):
+        if len({program.is_in_state_dict(node) for node in group}) > 1:
+            for node in (node for node in group if not program.is_in_state_dict(node)):
                 program.inputs[node] = replace(program.inputs[node], kind=InputKind.BUFFER, persistent=True)
 
 
@@ -88,7 +89,7 @@ def _members(
         tensors = {node: program.tensors[node] for node in group}
         storage = tensors[group[0]].untyped_storage()
         is_state = not state.isdisjoint(group)
-        can_share = len({(tensors[node].dtype, in_state_dict(program.inputs[node])) for node in group}) == 1
+        can_share = len({(tensors[node].dtype, program.is_in_state_dict(node)) for node in group}) == 1
         if is_state and not can_share:
             sharing = " and ".join(f"'{program.weights[node]}'" for node in group)
             raise UnusableInput(f"{sharing} are written and share memory across dtypes, which a .pt2 cannot record.")

@@ -38,7 +38,7 @@ def take_constant_branches(program: Program, journal: Journal, evaluator: Evalua
     for call in calls:
         predicate: Any = call.args[0]
         if isinstance(predicate, Node):
-            if constants is None or constants.reasons.get(predicate, True) or not is_tensor(predicate):
+            if constants is None or not constants.is_final(predicate) or not is_tensor(predicate):
                 continue
             predicate = evaluator.value(predicate)
         branch = subgraph(operand(call, 1 if predicate else 2))

@@ -7,7 +7,7 @@ from frostfold.analysis import ops
 from frostfold.analysis.dtypes import SureDtypes
 from frostfold.analysis.effects import is_kept, under_mode_switch
 from frostfold.journal import Journal
-from frostfold.nodes import arguments, aten, expression, fake, is_tensor, operand, packet, results, shape
+from frostfold.nodes import arguments, aten, away_device, expression, fake, is_tensor, operand, packet, results, shape
 from frostfold.program import Program
 
 DROPOUT, IDENTITY, ASSERT = "eval-dropout", "no-op", "true-assert"
@@ -74,4 +74,8 @@ def _is_idle_cast(node: Node, sure: SureDtypes) -> bool:
         return False
     given, before, after = arguments(node), fake(operand(node)), fake(node)
     keeps_memory = not given.get("copy") and given.get("memory_format") in (None, torch.preserve_format)
-    return keeps_memory and (before.dtype, before.device, before.layout) == (after.dtype, after.device, after.layout)
+    return (
+        keeps_memory
+        and away_device(node) == away_device(operand(node))
+        and (before.dtype, before.device, before.layout) == (after.dtype, after.device, after.layout)
+    )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from frostfold.analysis.effects import Effects
 from frostfold.evaluate import SMALL
 from frostfold.fakes import describe
 from frostfold.journal import Journal
-from frostfold.nodes import byte_size, fake, is_tensor, restore_order
+from frostfold.nodes import away_device, byte_size, fake, is_tensor, restore_order
 from frostfold.program import Program
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.tensors import compact, raw_bytes
@@ -38,9 +39,11 @@ def _merge(duplicate: Node, original: Node, journal: Journal) -> bool:
 def pool_tied_weights(program: Program, journal: Journal) -> None:
     """Two names for the same memory. This comes first, so that rules see which weights are shared."""
     groups = _grouped(program.tensors, lambda node: (program.tensors[node].data_ptr(), describe(program.tensors[node])))
-    constants = Constants(program, Effects(program)) if groups else ()
+    if not groups:
+        return
+    constants = Constants(program, Effects(program))
     for group in groups:
-        tied = sorted((node for node in group if node in constants), key=lambda node: not node.users)
+        tied = sorted((node for node in group if constants.is_final(node)), key=lambda node: not node.users)
         for duplicate in tied[1:]:
             if not duplicate.users or _merge(duplicate, tied[0], journal):
                 program.remove_weight(duplicate)
@@ -55,19 +58,22 @@ def pool_equal_values(g: Rewriter) -> bool:
     restore_order(program.graph)
 
     def is_candidate(node: Node) -> bool:
-        if node not in constants or not is_tensor(node) or all(user in constants for user in node.users):
+        if not constants.is_final(node) or not is_tensor(node) or all(user in constants for user in node.users):
             return False
         return fake(node).layout == torch.strided and (node.op == "placeholder" or byte_size(node) <= SMALL)
 
     def bits(node: Node) -> Tensor:
-        return raw_bytes(compact(program.tensors[node] if node.op == "placeholder" else g.value(node)))
+        value: Any = program.tensors[node] if node.op == "placeholder" else g.value(node)
+        return raw_bytes(compact(value))
 
     def ends(node: Node) -> bytes:
         data = bits(node)
         return data[:_SAMPLE_BYTES].numpy().tobytes() + data[-_SAMPLE_BYTES:].numpy().tobytes()
 
     merged = []
-    for shaped_alike in _grouped(filter(is_candidate, program.graph.nodes), lambda node: describe(fake(node))):
+    for shaped_alike in _grouped(
+        filter(is_candidate, program.graph.nodes), lambda node: (describe(fake(node)), away_device(node))
+    ):
         for alike in _grouped(shaped_alike, ends):
             distinct: list[Node] = []
             # Graph order is dependency order, so no node is replaced by one that is computed from it.

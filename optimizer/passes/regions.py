@@ -3,23 +3,23 @@
 Autocast becomes explicit casts. Which ones is observed, op by op, from torch's own autocast at work on fake tensors.
 """
 
-import operator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import has_data_dependent_size, is_kept
+from frostfold.errors import UnusableInput
 from frostfold.fakes import Fakes
 from frostfold.journal import Journal
-from frostfold.nodes import aten, fake, inherit_origin, is_tensor, operand, subgraph
-from frostfold.passes.inline import attach, can_inline, inline
-from frostfold.program import Program, Uncompiled
+from frostfold.nodes import aten, away_device, fake, inherit_origin, is_tensor, operand, subgraph
+from frostfold.passes.inline import can_inline, inline, outline
+from frostfold.program import Program
 
 NAME = "inline-region"
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
@@ -38,29 +38,46 @@ def inline_regions(program: Program, journal: Journal) -> None:
         body, operands = subgraph(operand(call, position)), call.args[position + 1 :]
         if not can_inline(call, body):
             continue
-        plan = _plan_casts(program.fakes, call, body) if call.target is _AUTOCAST else {}
+        plan = _plan_casts(program, call.args[:3], body) if call.target is _AUTOCAST else {}
         if plan is None or not journal.admit(NAME, call):
             continue
         settings = call.args[:position]
         copies = inline(call, body, operands)
-        for inner, casts in plan.items():
-            if casts is None:
-                _wrap_alone(copies[inner], settings)
-            else:
-                _insert_casts(program.fakes, copies[inner], {copies[source]: to for source, to in casts.items()})
+        _carry_out(program.fakes, plan, copies, settings)
         pending += [copy for copy in reversed(copies.values()) if isinstance(copy, Node) and not copy._erased]
 
 
-def _plan_casts(fakes: Fakes, call: Node, body: GraphModule) -> dict[Node, Casts | None] | None:
+def spell_out_autocast(program: Program, low: torch.dtype) -> None:
+    """For a program that was exported under the caller's autocast, which leaves no trace in the graph."""
+    plan = _plan_casts(program, ("cpu", low, True), program.module)
+    if plan is None:
+        raise UnusableInput("This model cannot be frozen under the caller's autocast. Enter autocast in its forward.")
+    _carry_out(program.fakes, plan, {node: node for node in program.graph.nodes}, ("cpu", low, True, False))
+
+
+def _carry_out(
+    fakes: Fakes, plan: dict[Node, Casts | None], copies: dict[Node, Any], settings: tuple[Any, ...]
+) -> None:
+    # Last first: wrapping a node replaces it, and its readers must still find it.
+    for inner, casts in reversed(plan.items()):
+        if casts is None:
+            _wrap_alone(copies[inner], settings)
+        else:
+            _insert_casts(fakes, copies[inner], {copies[source]: to for source, to in casts.items()})
+
+
+def _plan_casts(program: Program, settings: tuple[Any, ...], body: GraphModule) -> dict[Node, Casts | None] | None:
     """The casts of each node, or None for one that must stay under autocast. None if the region must stay whole."""
-    device, low, enabled = call.args[:3]
+    device, low, enabled = settings
     nodes = [node for node in body.graph.nodes if node.op == "call_function"]
-    on_device = any(is_tensor(node) and fake(node).device.type == device for node in body.graph.nodes)
+    on_device = any(
+        is_tensor(node) and (away_device(node) or program.home).startswith(device) for node in body.graph.nodes
+    )
     if not enabled or not on_device:
         return {}
-    if device != "cpu" or any(has_data_dependent_size(node) or ops.switches_mode(node) for node in nodes):
+    if program.home != "cpu" or any(has_data_dependent_size(node) or ops.switches_mode(node) for node in nodes):
         return None
-    plan = {node: _observe(fakes, node, low) for node in nodes}
+    plan = {node: _observe(program.fakes, node, low) for node in nodes}
     stuck = [node for node, casts in plan.items() if casts is None]
     if stuck and (len(nodes) == 1 or not all(map(is_tensor, stuck))):
         return None
@@ -127,16 +144,4 @@ def _insert_casts(fakes: Fakes, node: Node, casts: Casts) -> None:
 
 
 def _wrap_alone(node: Node, settings: tuple[Any, ...]) -> None:
-    inner, sources = Graph(), node.all_input_nodes
-    stand_ins = {source: inner.placeholder(source.name) for source in sources}
-    for source, stand_in in stand_ins.items():
-        stand_in.meta["val"] = fake(source)
-    inner.output((inner.node_copy(node, stand_ins.__getitem__),))
-    with node.graph.inserting_before(node):
-        call = node.graph.call_function(_AUTOCAST, (*settings, attach(node.graph, Uncompiled({}, inner)), *sources))
-        item = node.graph.call_function(operator.getitem, (call, 0))
-    for made, value in ((call, (fake(node),)), (item, fake(node))):
-        made.meta["val"] = value
-        inherit_origin(made, node)
-    node.replace_all_uses_with(item)
-    node.graph.erase_node(node)
+    outline([node], lambda body, operands: (_AUTOCAST, (*settings, body, *operands), {}))

@@ -26,6 +26,7 @@ def run_to_fixed_point(rewriter: Rewriter, rules: Sequence[Rule]) -> bool:
     def visit(node: Node) -> list[Node]:
         if node._erased or not rewriter.effects.is_stable(node) or not node.users:
             return []
+        rewriter.sure_dtypes.add(node)  # a rewrite before it may have settled its dtype
         for rule in general if node in rewriter.constants else general + by_root[packet(node)]:
             if (touched := rewriter.attempt(rule, node)) is not None:
                 return touched

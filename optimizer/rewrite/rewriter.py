@@ -10,7 +10,7 @@ from frostfold.analysis import ops
 from frostfold.analysis.constants import Constants
 from frostfold.analysis.dtypes import SureDtypes
 from frostfold.analysis.effects import Effects
-from frostfold.analysis.split import PROMISED, weight_costs
+from frostfold.analysis.split import LIMIT, PROMISED, weight_costs
 from frostfold.errors import first_line
 from frostfold.evaluate import Evaluator
 from frostfold.journal import Journal
@@ -40,6 +40,7 @@ class Rewriter:
         self._room = max(byte_limit - weight_bytes, 0)
         self._root: Node = program.graph.output_node()
         self._staged: dict[Node, None] = {}
+        self._limits: dict[Node, tuple[float, str]] = {}
         self._doubted: set[Node] = set()
         for node in program.graph.nodes:
             self.sure_dtypes.add(node)
@@ -60,22 +61,28 @@ class Rewriter:
     def is_constant(self, argument: Any) -> bool:
         return argument in self.constants if isinstance(argument, Node) else True
 
-    def value(self, node: Node) -> torch.Tensor:
-        """The value of a constant node, to decide by. Weights are changed by building nodes, never here."""
-        return self._evaluator.value(node)
+    def value(self, node: Node) -> torch.Tensor | None:
+        """A constant's value, to decide by. None if it varies, or comes from weights that may be replaced later."""
+        return self._evaluator.value(node) if self.constants.is_final(node) else None
+
+    def require_within(self, node: Node, limit: float, reason: str) -> None:
+        """Refuse the rewrite if a constant holds a NaN or a magnitude above `limit`.
+
+        Where weights may be replaced, the constant graph checks this again each time that it runs.
+        """
+        if 0 not in shape(node):
+            low, high = self._evaluator.value(node).aminmax()
+            if not -limit <= float(low) <= float(high) <= limit:
+                raise Refusal(reason)
+            self._limits[node] = (limit, reason)
 
     def scalar(self, argument: Any) -> float | None:
         """The value of a real number, whether it is a literal or a constant tensor of no dimensions."""
         if not isinstance(argument, Node):
             return float(argument) if isinstance(argument, (int, float)) else None
-        if (
-            argument in self.constants
-            and is_tensor(argument)
-            and not shape(argument)
-            and not dtype(argument).is_complex
-        ):
-            return float(self.value(argument))
-        return None
+        is_number = is_tensor(argument) and not shape(argument) and not dtype(argument).is_complex
+        value = self.value(argument) if is_number else None
+        return None if value is None else float(value)
 
     # Building
 
@@ -111,7 +118,7 @@ class Rewriter:
 
     def attempt(self, rule: Rule, root: Node) -> list[Node] | None:
         """Apply one rule at one node. If that changes the graph, returns the nodes that deserve another look."""
-        self._root, self._staged = root, {}
+        self._root, self._staged, self._limits = root, {}, {}
         try:
             proposal = rule.apply(self, root)
             if proposal is not None:
@@ -153,11 +160,15 @@ class Rewriter:
     def _commit(self, replacements: dict[Node, Node]) -> list[Node]:
         for node in safety.new_constants(self._staged, self.constants):
             node.meta[PROMISED] = True
+        for node, limit in self._limits.items():
+            node.meta[LIMIT] = min(limit, node.meta.get(LIMIT, limit))
         touched = list(self._staged)
         for old, new in replacements.items():
             users = [user for user in old.users if user not in self._staged]
             for user in users:
                 user.replace_input_with(old, new)
+            if LIMIT in old.meta:
+                new.meta.setdefault(LIMIT, old.meta[LIMIT])
             touched += users
             if old in self.effects.returned:
                 self.effects.returned.update(ops.storage_of(new))

@@ -31,6 +31,12 @@ STAGES: tuple[tuple[Rule, ...], ...] = (
 #: The last stage of the portable target. Other targets decide for themselves which merges pay.
 MERGES = (siblings.merge_siblings,)
 
+
+def stages(custom: tuple[Rule, ...]) -> list[tuple[Rule, ...]]:
+    """A user's rules see the cleaned-up graph, before ours can take their patterns apart."""
+    return [STAGES[0], *([custom] if custom else []), *STAGES[1:]]
+
+
 _PASSES = (
     regions.NAME,
     identities.DROPOUT,

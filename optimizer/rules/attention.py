@@ -93,8 +93,8 @@ def _without_casts(g: Rewriter, node: Node) -> Node:
 
 def _has_live_rows(g: Rewriter, mask: Node, floor: float) -> bool:
     """Whether every query is sure to have a key whose mask is above `floor`."""
-    if g.is_constant(mask):
-        return bool((g.value(mask).amax(-1) > floor).all())
+    if (constant := g.value(mask)) is not None:
+        return bool((constant.amax(-1) > floor).all())
     if (values := triangle(g, mask)) is not None:
         return bool(values[0] > floor)
     choices = [g.scalar(choice) for choice in mask.args[1:]] if g.op(mask) is aten.where else [None]

@@ -77,8 +77,9 @@ def fold_into_following(g: Rewriter, node: Node) -> Replacement:
     if affine is None or not layers or len({layer.axis for layer in layers}) > 1:
         return None
     scale, shift = affine.vectors(g, shape(node)[layers[0].axis])
-    if shift and not float(g.value(shift).abs().max()) <= _LARGEST_SHIFT[dtype(node)]:
-        raise Refusal("the shift is so large that applying it later would lose precision")
+    if shift:
+        reason = "the shift is so large that applying it later would lose precision"
+        g.require_within(shift, _LARGEST_SHIFT[dtype(node)], reason)
     return {layer.node: _scale_inputs(g, layer, affine.input, scale, shift) for layer in layers}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -108,15 +107,16 @@ class Layer:
 
 def narrow(g: Rewriter, wide: Node, to: torch.dtype) -> Node:
     """Round a folded weight to its dtype, unless that loses it."""
-    if wide in g.program.tensors or math.prod(shape(wide)) == 0:
+    if wide in g.program.tensors:
         return build.cast(g, wide, to)
-    limits, value = torch.finfo(to), g.value(wide)
-    low, high = (value.flatten(1) if value.dim() > 1 else value[None]).aminmax(dim=1)
-    largest = torch.maximum(-low, high)
-    if not bool((largest <= limits.max).all()):
-        raise Refusal(f"the folded weight is not finite in {str(to).removeprefix('torch.')}")
-    if value.dim() > 1 and bool(((largest < limits.tiny) & (largest > _NEGLIGIBLE)).any()):
-        raise Refusal(f"the folded weight is too small for {str(to).removeprefix('torch.')}")
+    limits, name = torch.finfo(to), str(to).removeprefix("torch.")
+    g.require_within(wide, limits.max, f"the folded weight is not finite in {name}")
+    if limits.tiny > _NEGLIGIBLE and rank(wide) > 1:
+        if (value := g.value(wide)) is None:
+            raise Refusal(f"other weights could fold to values too small for {name}")
+        largest = value.flatten(1).abs().amax(1)
+        if bool(((largest < limits.tiny) & (largest > _NEGLIGIBLE)).any()):
+            raise Refusal(f"the folded weight is too small for {name}")
     return build.cast(g, wide, to)
 
 

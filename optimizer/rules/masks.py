@@ -28,8 +28,8 @@ def triangle(g: Rewriter, node: Node, depth: int = 0) -> Triangle | None:
     """If the two values differ, the last two dimensions of `node` are real rows and columns, not broadcast ones."""
     if not is_tensor(node) or depth > _DEEPEST:
         return None
-    if g.is_constant(node):
-        return _of_value(g.value(node))
+    if (constant := g.value(node)) is not None:
+        return _of_value(constant)
     op = g.op(node)
     if op is None or not isinstance(node.target, torch._ops.OpOverload):
         return None

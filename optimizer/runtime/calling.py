@@ -27,12 +27,12 @@ class Calling:
         self.out_spec = structures.decode(interface.out_spec)
         positional, by_keyword = self._in_spec.children()
         names = interface.argument_names or [f"arg_{index}" for index in range(positional.num_children)]
-        self._positional = names[: positional.num_children]
+        self.positional_names = names[: positional.num_children]
         specs = (*positional.children(), *by_keyword.children())
         #: Each argument's structure, or None for one that is a single value.
         self._arguments: dict[str, TreeSpec | None] = {
             name: None if spec.is_leaf() else spec
-            for name, spec in zip([*self._positional, *by_keyword.context], specs, strict=True)
+            for name, spec in zip([*self.positional_names, *by_keyword.context], specs, strict=True)
         }
         # Guards from a file have been screened: they are arithmetic on the inputs' sizes.
         self._guards = [(guard, compile(guard, "<guard>", "eval")) for guard in interface.guards]
@@ -40,9 +40,9 @@ class Calling:
         self._accepted: set[Hashable] = set()
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        given = dict(zip(self.positional_names, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or given.keys() != self._arguments.keys():
-            expected = (name if name in self._positional else f"{name}=..." for name in self._arguments)
+            expected = (name if name in self.positional_names else f"{name}=..." for name in self._arguments)
             raise InputRejected(f"The program is called as ({', '.join(expected)}).")
         flat = []
         for name, spec in self._arguments.items():
@@ -93,9 +93,9 @@ class Calling:
         if not self._guards:
             return
         args, kwargs = self.unflatten_inputs(flat)
-        scope = dict(zip(self._positional, args, strict=True), **kwargs)
+        scope = dict(zip(self.positional_names, args, strict=True), **kwargs)
         # Guards know the members of *args and **kwargs by index and key, where the signature has a name for each.
-        for name, value in zip(self._positional, args, strict=True):
+        for name, value in zip(self.positional_names, args, strict=True):
             group, _, index = name.rpartition("_")
             if index.isdigit() and group not in self._arguments:
                 scope.setdefault(group, {})[int(index)] = value

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -42,10 +43,16 @@ _BINDINGS: dict[Any, Any] = {
 }
 
 
+Function = Callable[..., list[Any]]
+
+
 def compile_graph(
-    graph: Graph, inputs: Sequence[Node], fixed: Mapping[Node, Any], outputs: Sequence[Any]
-) -> Callable[..., list[Any]]:
-    """A function of `inputs`. No text from the model enters its source: values and literals are passed by reference."""
+    graph: Graph, inputs: Sequence[Node], outputs: Sequence[Any], callees: Mapping[Node, Any]
+) -> Callable[[Mapping[Node, Any]], Function]:
+    """Returns what makes a function of `inputs` from the values of the other placeholders.
+
+    `callees` replaces the op of some nodes. No text from the model enters the source: literals are passed by reference.
+    """
     scope: dict[str, Any] = {}
     names = {node: f"v{index}" for index, node in enumerate(graph.nodes)}
 
@@ -60,12 +67,10 @@ def compile_graph(
         return name
 
     for node in graph.nodes:
-        if node in fixed:
-            scope[names[node]] = fixed[node]
-        elif node.op == "get_attr":
+        if node.op == "get_attr":
             inner = subgraph(node)
             scope[names[node]] = copy_module(inner, GraphModule)[0] if isinstance(inner, GraphModule) else inner
-    calls = [node for node in graph.nodes if node.op == "call_function" and node not in fixed]
+    calls = [node for node in graph.nodes if node.op == "call_function"]
     last_reader = {source: node for node in calls for source in (node, *node.all_input_nodes)}
     temporaries = set(calls).difference(nodes_in(outputs))
 
@@ -76,15 +81,15 @@ def compile_graph(
         call = (
             f"{given[0]}[{given[1]}]"
             if node.target is operator.getitem
-            else f"{refer(_callee(node))}({', '.join(given)})"
+            else f"{refer(callees.get(node) or _callee(node))}({', '.join(given)})"
         )
         lines.append(f"    {names[node]} = {call}")
         if spent := [names[v] for v in (*node.all_input_nodes, node) if v in temporaries and last_reader[v] is node]:
             lines.append(f"    del {', '.join(spent)}")
     lines.append(f"    return [{', '.join(map(refer, outputs))}]")
     exec(compile("\n".join(lines), "<frostfold>", "exec"), scope)
-    run: Callable[..., list[Any]] = scope["run"]
-    return run
+    code = scope.pop("run").__code__
+    return lambda values: FunctionType(code, scope | {names[node]: value for node, value in values.items()})
 
 
 def _callee(node: Node) -> Any:

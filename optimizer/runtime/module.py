@@ -6,46 +6,45 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.export.graph_signature import InputKind
-from torch.utils._pytree import tree_unflatten
 
-from frostfold.analysis import ops
+from frostfold.analysis.effects import Effects
 from frostfold.archive.reader import read
-from frostfold.exported import in_state_dict
+from frostfold.checkpoint import require_data
 from frostfold.imports import import_modules
-from frostfold.nodes import dtype, is_tensor
+from frostfold.nodes import byte_size
 from frostfold.options import StrPath
+from frostfold.placement import on_own_device
 from frostfold.program import Program
-from frostfold.runtime.calling import Calling
-from frostfold.runtime.codegen import compile_graph
-from frostfold.targets.cpu import loading
+from frostfold.runtime.executable import Executable
+from frostfold.tensors import clone_together
 
 
-class LoadedProgram(nn.Module):
-    """For inference: no gradients are recorded. Safe to call from several threads, unless the program writes state."""
+class InferenceModule(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.training = False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if any(fn(tensor) is not tensor for tensor in [*self.buffers()] or [torch.empty(0)]):
+            raise RuntimeError("This module keeps the device and dtypes that it was made with.")
+        return self
+
+
+class LoadedProgram(InferenceModule):
+    """No gradients are recorded. Safe to call from several threads, unless the program writes state."""
 
     def __init__(self, program: Program) -> None:
         super().__init__()
-        self.training = False
-        self._calling = Calling(program)
-        packed = loading.pack_weights(program)
+        self._executable = executable = Executable(program)
+        unpacked = {node: tensor for node, tensor in program.tensors.items() if not executable.only_packs(node)}
+        # Packing pages the file in, and one tensor that still mapped it would keep it all resident.
+        if 3 * sum(map(byte_size, unpacked)) < 2 * sum(map(byte_size, program.tensors)):
+            volatile = Effects(program).volatile
+            unpacked |= clone_together({node: tensor for node, tensor in unpacked.items() if node not in volatile})
+        executable.set_weights(program.tensors | unpacked)
         for node, name in program.weights.items():
-            self._register(name, program.tensors[node], in_state_dict(program.inputs[node]))
-        tokens = {node: torch.empty(0) for node, spec in program.inputs.items() if spec.kind is InputKind.TOKEN}
-        outputs = _outputs(program)
-        self._output_count = len(program.user_outputs())
-        fixed = program.tensors | packed | tokens
-        self._run = self._run_ordinary = compile_graph(program.graph, program.user_inputs, fixed, outputs)
-        self._watched: list[int] = []
-        if packed and loading.fuse_clamps(program, packed):
-            outputs = _outputs(program)
-            self._run_ordinary = compile_graph(program.graph, program.user_inputs, fixed, outputs)
-            self._watched = [
-                i for i, n in enumerate(program.user_inputs) if is_tensor(n) and dtype(n).is_floating_point
-            ]
-        # Autograd's bookkeeping of views is half the cost of a small op. Custom ops and regions may rely on it.
-        is_plain = not any(map(ops.is_opaque, program.graph.nodes))
-        self._dispatch: Callable[[], Any] = torch._C._AutoDispatchBelowADInplaceOrView if is_plain else torch.no_grad
+            if node in unpacked:
+                self._register(name, unpacked[node], program.is_in_state_dict(node))
 
     def _register(self, name: str, tensor: Tensor, persistent: bool) -> None:
         *path, leaf = name.split(".")
@@ -59,28 +58,10 @@ class LoadedProgram(nn.Module):
             owner._non_persistent_buffers_set.add(leaf)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        flat = self._calling.flatten(args, kwargs)
-        self._calling.check(flat)
-        with torch.no_grad(), self._dispatch():
-            is_ordinary = all(loading.is_ordinary(flat[position]) for position in self._watched)
-            values = self._run_ordinary(*flat) if is_ordinary else self._run(*flat)
-            updates = values[self._output_count :]
-            for target, value in zip(updates[::2], updates[1::2], strict=True):
-                target.copy_(value)
-        return tree_unflatten(values[: self._output_count], self._calling.out_spec)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if any(fn(tensor) is not tensor for tensor in (torch.empty(0), *self.buffers())):
-            raise RuntimeError("A loaded program keeps the device and dtypes that it was exported with.")
-        return self
-
-
-def _outputs(program: Program) -> list[Any]:
-    """The user's outputs, then each tensor to write back, followed by its new value."""
-    return [*program.user_outputs(), *(value for pair in program.written_back().items() for value in pair)]
+        return self._executable(args, kwargs)
 
 
 def load(path: StrPath, *, imports: Any = ()) -> nn.Module:
     """Open any `.pt2` for inference, with its weights memory-mapped and packed for this machine."""
     import_modules(imports)
-    return LoadedProgram(read(Path(path)))
+    return LoadedProgram(on_own_device(require_data(read(Path(path)))))

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import repeat
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from frostfold import structures
 from frostfold.errors import first_line
 from frostfold.nodes import dtype, is_tensor, walk
+from frostfold.options import StrPath
 from frostfold.program import Program
 from frostfold.report.records import Verification
 from frostfold.tensors import share_storage
@@ -28,7 +28,7 @@ class _Mismatch(Exception):
     pass
 
 
-def check(original: Program, candidate: Program, *, inputs: Path | None = None, exact: bool = False) -> Verification:
+def check(original: Program, candidate: Program, *, inputs: StrPath | None = None, exact: bool = False) -> Verification:
     # A pinned program rightly refuses the sizes that the original admits.
     is_pinned = candidate.provenance.get("options", {}).get("pin")
     cases = InputMaker(candidate if is_pinned else original).cases(inputs)

@@ -13,9 +13,10 @@ from torch import Tensor
 from frostfold.dimensions import Dimensions
 from frostfold.errors import InputRejected, UnusableInput
 from frostfold.nodes import example, fake, is_tensor
+from frostfold.options import StrPath
 from frostfold.program import Program
 from frostfold.runtime.calling import Calling
-from frostfold.tensors import dense_strides, with_strides
+from frostfold.tensors import dense_strides, has_data, with_strides
 
 _VARIATIONS = 2
 _SIZES_TRIED = 64
@@ -33,7 +34,7 @@ class InputMaker:
     def __init__(self, program: Program) -> None:
         self._nodes = program.user_inputs
         self._dimensions = Dimensions(program)
-        self._calling = Calling(program)
+        self.calling = Calling(program)
         self._random = torch.Generator().manual_seed(0)
         self._stored = self._flat_example(program)
         self._example = self._stored or [self._invented(fake(node)) for node in self._nodes]
@@ -42,8 +43,10 @@ class InputMaker:
         if program.interface.example is None:
             return None
         try:
-            flat = self._calling.flatten(*program.interface.example)
+            flat = self.calling.flatten(*program.interface.example)
         except InputRejected:
+            return None
+        if not all(map(has_data, flat)):
             return None
         return [value.detach() if isinstance(value, Tensor) else value for value in flat]
 
@@ -55,13 +58,13 @@ class InputMaker:
         values = torch.randn(sizes, generator=self._random) if is_real else torch.ones(sizes)
         return with_strides(values.to(like.dtype), dense_strides(sizes, [stride or 1 for stride in strides]))
 
-    def typical(self, given: Path | None) -> list[Any]:
-        return self._example if given is None else self._read(given)[0].inputs
+    def typical(self, given: StrPath | None) -> list[Any]:
+        return self._example if given is None else self._read(Path(given))[0].inputs
 
-    def cases(self, given: Path | None) -> list[Case]:
+    def cases(self, given: StrPath | None) -> list[Case]:
         cases = [Case("the example" if self._stored else "made-up inputs", self._example, made_up=not self._stored)]
         if given is not None:
-            cases += self._read(given)
+            cases += self._read(Path(given))
         else:
             cases += [
                 Case(f"variation {n + 1} of the example", self._varied(self._example, n)) for n in range(_VARIATIONS)
@@ -81,7 +84,7 @@ class InputMaker:
         top = int(high) if high <= 4 * usual else 2 * usual + 1
         for candidates in (range(max(low, 1), usual), range(top, usual, -1)):
             options = (start | {symbol: size} for size in candidates[:_SIZES_TRIED])
-            if sizes := next((sizes for sizes in options if self._calling.accepts(self._blanks(sizes))), None):
+            if sizes := next((sizes for sizes in options if self.calling.accepts(self._blanks(sizes))), None):
                 yield sizes
 
     def sizes_near(self, fixed: Mapping[Any, int]) -> dict[Any, int] | None:
@@ -89,7 +92,7 @@ class InputMaker:
         start = self._dimensions.examples() | dict(fixed)
         free = [symbol for symbol in start if symbol not in fixed]
         nearby = (start | {s: size} for s in free for size in (*fixed.values(), *range(1, _SIZES_TRIED)))
-        return next((sizes for sizes in (start, *nearby) if self._calling.accepts(self._blanks(sizes))), None)
+        return next((sizes for sizes in (start, *nearby) if self.calling.accepts(self._blanks(sizes))), None)
 
     def _blanks(self, sizes: Mapping[Any, int]) -> list[Any]:
         return self.resized(sizes, device="meta")
@@ -155,7 +158,7 @@ class InputMaker:
                 raise UnusableInput(f"--inputs: {name} in {file} is {tensors[name].dtype}, and must be {dtype}.")
         flat = [tensors.get(node.name, usual) for node, usual in zip(self._nodes, self._example, strict=True)]
         try:
-            self._calling.check(flat)
+            self.calling.check(flat)
         except InputRejected as error:
             raise UnusableInput(f"--inputs: in {file}, {error}") from error
         return flat

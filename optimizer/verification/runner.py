@@ -50,7 +50,7 @@ class Runner:
             tensor.untyped_storage().copy_(self._initial[node].untyped_storage())
 
     def _as_loaded(self) -> Callable[[list[Any]], list[Any]]:
-        module, calling = LoadedProgram(self._program), self.calling
+        module, calling = LoadedProgram(self._program.copy()), self.calling
 
         def run(inputs: list[Any]) -> list[Any]:
             args, kwargs = calling.unflatten_inputs(inputs)

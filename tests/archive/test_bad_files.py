@@ -58,7 +58,7 @@ def flip_a_bit(path, offset=5000):
         (lambda path: torch.save({"w": randn(1)}, path), "checkpoint"),
         (lambda path: save_file({"w": randn(1)}, path), "safetensors file"),
         (flip_a_bit, "checksum"),
-        (lambda path: edit(path, "weight_0", lambda _: b""), "holds no data"),
+        (lambda path: edit(path, "weight_0", lambda _: b""), "holds no data for linear.weight"),
         (lambda path: edit(path, "weight_0", lambda _: None), "is missing"),
         (lambda path: edit(path, "models/model.json", lambda text: text[:99]), "damaged"),
         (lambda path: edit(path, "models/model.json", lambda _: None), "no exported program"),

@@ -1,7 +1,7 @@
 """What a file cannot hold, done at load: weights packed for this processor, and clamps fused where that is safe."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.fx import Node
 from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects
 from frostfold.analysis.finite import finite_values
-from frostfold.nodes import arguments, aten, example_shape, fake, is_static, operand, packet, shape
+from frostfold.nodes import arguments, aten, dtype, example_shape, fake, is_static, operand, packet, shape
 from frostfold.passes.in_place import can_overwrite
 from frostfold.program import Program
 from frostfold.sizes import MIB
@@ -20,44 +20,48 @@ from frostfold.targets.cpu import kernels
 from frostfold.targets.cpu.epilogues import CONVS, KERNELS, with_activation
 from frostfold.targets.cpu.kernels import PLAIN, mkldnn
 from frostfold.targets.cpu.lowering import AT_LOAD
-from frostfold.tensors import clone_together
 
 #: The largest length of an input for which `fuse_clamps` assumes that no value overflows.
 _LARGEST_ORDINARY = 1e9
 _CONV_GEOMETRY = ("padding", "output_padding", "stride", "dilation", "groups")
-#: Marks a packed weight that holds a NaN or an infinity.
-_NOT_FINITE = "frostfold_not_finite"
+
+#: How to pack one weight: the placeholders of the results, the function, and its further arguments.
+Packing = tuple[list[Node], Callable[..., Any], tuple[Any, ...]]
 
 
-def pack_weights(program: Program) -> dict[Node, Tensor]:
-    """Point each kernel at a packed weight, and drop the originals that nothing else reads."""
+def plan_packing(program: Program) -> dict[Node, list[Packing]]:
+    """Point each kernel at a placeholder for its packed weight. Returns how to pack each weight."""
     layers = [node for node in program.graph.nodes if packet(node) in KERNELS or _planned_kernel(node)]
-    if not layers:
+    if not layers or program.home != "cpu":
         return {}
     volatile = Effects(program).volatile
-    packed: dict[Node, Tensor] = {}
-    by_recipe: dict[Any, list[Node]] = {}
+    packings: dict[Node, list[Packing]] = {}
     for node in layers:
         weight = arguments(node)["weight" if _planned_kernel(node) else "W"]
-        if weight not in program.tensors or weight in volatile or program.tensors[weight].dtype != torch.float32:
+        if (
+            not program.is_weight(weight)
+            or weight in volatile
+            or not fake(weight).is_cpu
+            or dtype(weight) != torch.float32
+        ):
             continue
-        pack, *recipe = _recipe(node)
-        key = (weight, pack, repr(recipe))
-        if key not in by_recipe:
-            tensor = program.tensors[weight]
-            values = pack(tensor, *recipe)
-            by_recipe[key] = [
-                _stand_in(program, weight, value, packed)
-                for value in (values if isinstance(values, tuple) else [values])
-            ]
-            if not math.isfinite(tensor.sum()):
-                by_recipe[key][0].meta[_NOT_FINITE] = True
-        _use_packed(node, weight, by_recipe[key])
-        if not weight.users:
-            program.remove_weight(weight)
+        function, settings = _recipe(node)
+        known = packings.setdefault(weight, [])
+        stand_ins = next((packing[0] for packing in known if packing[1:] == (function, settings)), None)
+        if stand_ins is None:
+            stand_ins = [_stand_in(program, weight) for _ in range(2 if function is kernels.pack_for_mkl else 1)]
+            known.append((stand_ins, function, settings))
+        _use_packed(node, stand_ins)
     _write_into_residuals(program)
     _keep_freed_memory()
-    _release_mapping(program, volatile, packed)
+    return packings
+
+
+def pack(weight: Tensor, packings: list[Packing]) -> dict[Node, Tensor]:
+    packed: dict[Node, Tensor] = {}
+    for stand_ins, function, settings in packings:
+        values = function(weight, *settings)
+        packed.update(zip(stand_ins, values if isinstance(values, tuple) else [values], strict=True))
     return packed
 
 
@@ -70,26 +74,26 @@ def _planned_kernel(node: Node) -> str | None:
     return planned if has_it else None
 
 
-def _recipe(node: Node) -> tuple[Any, ...]:
+def _recipe(node: Node) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     source, given = operand(node), arguments(node)
     if packet(node) in CONVS:
-        return kernels.pack_conv, tuple(given[name] for name in _CONV_GEOMETRY if name in given), example_shape(source)
+        geometry = tuple(given[name] for name in _CONV_GEOMETRY if name in given)
+        return kernels.pack_conv, (geometry, example_shape(source))
     rows = math.prod(example_shape(source)[:-1])
     if _planned_kernel(node) == kernels.MKL_PACKED and is_static(shape(source)):
-        return kernels.pack_for_mkl, rows
-    return kernels.pack_linear, rows, not is_static(shape(source))
+        return kernels.pack_for_mkl, (rows,)
+    return kernels.pack_linear, (rows, not is_static(shape(source)))
 
 
-def _stand_in(program: Program, weight: Node, value: Tensor, packed: dict[Node, Tensor]) -> Node:
+def _stand_in(program: Program, weight: Node) -> Node:
     with program.graph.inserting_before(weight):
         node = program.graph.placeholder(f"{weight.name}_packed")
     node.meta["val"] = fake(weight)
     program.inputs[node] = InputSpec(InputKind.CUSTOM_OBJ, TensorArgument(node.name), node.name)
-    packed[node] = value
     return node
 
 
-def _use_packed(node: Node, weight: Node, stand_ins: list[Node]) -> None:
+def _use_packed(node: Node, stand_ins: list[Node]) -> None:
     if packet(node) in KERNELS:
         node.update_arg(list(arguments(node)).index("W"), stand_ins[0])
         return
@@ -119,15 +123,14 @@ def _keep_freed_memory() -> None:
     torch.empty(31 * MIB, dtype=torch.uint8)
 
 
-def _release_mapping(program: Program, volatile: set[Node], packed: Mapping[Node, Tensor]) -> None:
-    """Packing has paged the file in, and one tensor that still maps it would keep it all resident."""
-    rest = [node for node in program.tensors if node not in volatile]
-    if 2 * sum(fake(node).numel() for node in packed) > sum(fake(node).numel() for node in rest):
-        program.tensors |= clone_together({node: program.tensors[node] for node in rest})
-
-
 def is_ordinary(value: Tensor) -> bool:
     return float(torch.linalg.vector_norm(value)) < _LARGEST_ORDINARY if value.is_floating_point() else True
+
+
+def is_finite(weight: Tensor) -> bool:
+    if weight.is_floating_point() or weight.is_complex():
+        return weight.dtype in (torch.float32, torch.float64) and math.isfinite(weight.sum())
+    return True
 
 
 def _clamp(node: Node) -> tuple[Any, ...] | None:
@@ -141,19 +144,15 @@ def _clamp(node: Node) -> tuple[Any, ...] | None:
     return ("hardtanh", [float(bound) for bound in bounds], "") if is_range else None
 
 
-def fuse_clamps(program: Program, packed: Mapping[Node, Tensor]) -> bool:
-    """Fuse the activations that would hide a NaN, where none can arise while every input `is_ordinary`."""
-    clamps = {node: clamp for node in program.graph.nodes if (clamp := _clamp(node))}
-    if not clamps:
-        return False
-    volatile = Effects(program).volatile
-    sound = [
-        node for node, tensor in program.tensors.items() if node not in volatile and math.isfinite(abs(tensor.sum()))
-    ]
-    sound += [node for node in packed if _NOT_FINITE not in node.meta]
+def clamps_in(program: Program) -> dict[Node, tuple[Any, ...]]:
+    return {node: clamp for node in program.graph.nodes if (clamp := _clamp(node))}
+
+
+def fuse_clamps(program: Program, sound: Iterable[Node]) -> bool:
+    """Fuse the activations that would hide a NaN, where none can arise from `sound` weights and ordinary inputs."""
     finite = finite_values(program.graph, [*sound, *program.user_inputs])
     changed = False
-    for node, clamp in clamps.items():
+    for node, clamp in clamps_in(program).items():
         kernel = operand(node)
         while len(kernel.users) == 1 and packet(kernel) in ops.PERMUTES | ops.RESHAPES | {aten.slice}:
             kernel = operand(kernel)

@@ -1,0 +1,170 @@
+"""`freeze`: a live module, folded, that follows its weights when they change."""
+
+import threading
+import zlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from frostfold.api import prepare
+from frostfold.checkpoint import match_weights, require_data
+from frostfold.errors import UnusableInput
+from frostfold.evaluate import Evaluator
+from frostfold.exported import from_exported
+from frostfold.nodes import ancestors, aten, fake, results
+from frostfold.options import Options
+from frostfold.passes.regions import spell_out_autocast
+from frostfold.program import Program
+from frostfold.repair import in_memory, until_verified
+from frostfold.runtime.executable import Executable
+from frostfold.runtime.module import InferenceModule
+from frostfold.tensors import compact, raw_bytes, with_strides
+
+_version = attrgetter("_version")
+
+
+def freeze(
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    discard_parameters: bool = False,
+    **options: Any,
+) -> "FrozenModule":
+    """Export, optimize and verify `module`. Takes the options of `optimize`."""
+    chosen = prepare(options)
+    chosen.progress("Exporting")
+    exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    original = replace(require_data(from_exported(exported)), weights_may_change=True)
+    if original.home != "cpu" or chosen.target == "cuda":
+        raise UnusableInput("freeze works on the CPU. For a GPU, export the module, then use optimize and load.")
+    if torch.is_autocast_enabled("cpu"):
+        spell_out_autocast(original, torch.get_autocast_dtype("cpu"))
+    with torch.autocast("cpu", enabled=False):
+        frozen = FrozenModule(original, chosen)
+    if discard_parameters:
+        frozen._forget_sources()
+        _discard(module)
+    return frozen
+
+
+class FrozenModule(InferenceModule):
+    """Shares the weights that it does not fold with the source module, and has state of its own."""
+
+    _weights: dict[Node, Tensor]  # the current value of each of the original's weights
+    _nodes: dict[str, Node]  # the original's weights, by name
+    _state: dict[str, Tensor]
+
+    def __init__(self, original: Program, options: Options) -> None:
+        super().__init__()
+        self._original, self._options = original, options
+        self._lock = threading.Lock()
+        self._is_discarding = False
+        self._checksums: dict[Node, int | None] = {node: _checksum(tensor) for node, tensor in original.tensors.items()}
+        self._build(original.tensors)
+        changing = {self._nodes[name] for name in self._state}
+        # Export detaches the module's tensors, and a detached tensor shares its version counter.
+        self._watched = {n: t for n, t in original.tensors.items() if n not in changing and not t.is_inference()}
+        self._versions = list(map(_version, self._watched.values()))
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if list(map(_version, self._watched.values())) != self._versions:
+            self._refold({})
+        return self._executable(args, kwargs)
+
+    def refold(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Take these weights, all or some, and recompute only what they feed. On an error, nothing changes."""
+        self._refold(match_weights(self._original, state_dict, "The state dict", complete=False))
+
+    def _refold(self, given: dict[Node, Tensor]) -> None:
+        with self._lock, torch.autocast("cpu", enabled=False):
+            versions = list(map(_version, self._watched.values()))
+            pairs = zip(self._watched.items(), versions, self._versions, strict=True)
+            changed = {node: tensor for (node, tensor), now, before in pairs if now != before}
+            # Checksums, not the old tensors, say what is new: those may have been written through `.data`.
+            checksums = {node: _checksum(tensor) for node, tensor in given.items()}
+            differing = {node for node in given if node in changed or checksums[node] != self._checksums.get(node)}
+            weights = self._weights | changed | {node: tensor.clone() for node, tensor in given.items()}
+            if not self._update(weights, differing.union(changed), given.keys()):
+                state = {self._nodes[name]: tensor for name, tensor in self._state.items()}
+                self._require(self._original.weights, weights | state)
+                self._build(weights | state)
+            for name in (name for name in self._state if self._nodes[name] in given):
+                self._state[name].copy_(given[self._nodes[name]])
+            self._checksums = self._checksums | dict.fromkeys(changed) | checksums
+            self._weights, self._versions = weights, versions
+            if self._is_discarding:
+                self._forget_sources()
+
+    def _build(self, weights: dict[Node, Tensor]) -> None:
+        program, planned = until_verified(replace(self._original, tensors=weights), self._options, in_memory)
+        nodes = {name: node for node, name in self._original.weights.items()}
+        folded = planned.folded
+        unchanged = {node: weights[nodes[name]] for node, name in folded.kept.items() if node not in planned.state}
+        executable = Executable(program)
+        executable.set_weights(program.tensors | unchanged)
+
+        self.report, self._executable, self._weights, self._nodes = planned.report, executable, dict(weights), nodes
+        self._state = {folded.kept[node]: program.tensors[node] for node in planned.state}
+        self._kept = {nodes[folded.kept[node]]: node for node in unchanged}
+        self._sources = {node: nodes[name] for node, name in folded.sources.items()}
+        self._results = dict(zip(results(folded.recipe), folded.made, strict=True))
+
+    def _update(self, weights: dict[Node, Tensor], changed: set[Node], given: Collection[Node]) -> bool:
+        """Rerun the constant graph from the changed weights on. False if a rewrite does not hold for them."""
+        if not all(map(self._original.is_in_state_dict, changed)):
+            return False
+        reached = ancestors((node for node, weight in self._sources.items() if weight in changed), attrgetter("users"))
+        checks = {node.all_input_nodes[0] for node in reached if node.target is aten._assert_async.msg}
+        wanted = [node for node in reversed(reached) if node in self._results or node in checks]
+        needed = {node: self._sources[node] for node in ancestors(wanted) if node in self._sources}
+        self._require(needed.values(), weights)
+        evaluator = Evaluator(
+            {node: weights[source] for node, source in needed.items()}, torch.device(self._options.device)
+        )
+        values = {
+            kept: weights[node]
+            for node, kept in self._kept.items()
+            if node in changed or (node in given and not self._executable.only_packs(kept))
+        }
+        for node, value in zip(wanted, evaluator.stream(wanted), strict=True):
+            if node in self._results:
+                values[self._results[node]] = with_strides(value, fake(self._results[node]).stride())
+            elif not value:
+                return False
+        self._executable.set_weights(values)
+        return True
+
+    def _require(self, needed: Iterable[Node], weights: dict[Node, Tensor]) -> None:
+        if missing := [self._original.weights[node] for node in needed if node not in weights]:
+            raise UnusableInput(f"The original parameters were discarded, so refold also needs {', '.join(missing)}.")
+
+    def _forget_sources(self) -> None:
+        original, self._watched, self._versions, self._is_discarding = self._original, {}, [], True
+        self._weights = {node: tensor for node, tensor in self._weights.items() if not original.is_in_state_dict(node)}
+        self._original = replace(
+            original, tensors={node: tensor.to("meta") for node, tensor in original.tensors.items()}
+        )
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(raw_bytes(compact(tensor)).numpy().data)
+
+
+def _discard(module: nn.Module) -> None:
+    def refuse(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            "This module's parameters were freed by frostfold.freeze(discard_parameters=True). Use the frozen module."
+        )
+
+    for parameter in module.parameters():
+        parameter.data = parameter.new_empty(0)
+    for part in module.modules():
+        part.register_forward_pre_hook(refuse)
+        part.register_state_dict_pre_hook(refuse)

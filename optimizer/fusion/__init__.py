@@ -1,0 +1,1 @@
+"""Groups of nodes that a backend can take over."""

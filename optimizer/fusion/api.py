@@ -1,0 +1,29 @@
+"""`fuse`"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from frostfold.api import Source, open_source, prepare
+from frostfold.exported import to_exported
+from frostfold.fusion.decomposition import decompose_into_groups
+from frostfold.fusion.grouping import Predicate, group
+from frostfold.passes import in_place
+from frostfold.tensors import clone_together
+
+
+def fuse(
+    source: Source, is_fusable: Predicate, kind: str, *, decompose: Collection[Any] = (), imports: Any = ()
+) -> ExportedProgram:
+    """Gather the nodes that `is_fusable` accepts into maximal groups tagged `kind`. Nothing is folded or rewritten.
+
+    An op in `decompose` is taken apart where its pieces then join a group.
+    """
+    program = open_source(source, prepare({"imports": imports})).copy()
+    in_place.make_functional(program)
+    decompose_into_groups(program, is_fusable, decompose)
+    group(program, is_fusable, kind)
+    in_place.reuse_temporaries(program, everywhere=False)
+    return to_exported(replace(program, tensors=clone_together(program.tensors)))

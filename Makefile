@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-hub test-wheel fuzz lint format bench clean
+.PHONY: demo test test-hub test-wheel test-browser readme fuzz lint format bench clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -16,6 +16,13 @@ test-hub: .venv/.dev
 
 test-wheel: .venv/.dev
 	PYTHON=$(PYTHON) bash .ci/wheel
+
+test-browser: .venv/.dev
+	$(BIN)/pytest -q -m browser
+
+readme: .venv/.dev
+	$(BIN)/python -m sample_models demo
+	$(BIN)/python docs/render_report.py build/models/demo.pt2 docs/report.svg
 
 PROGRAMS ?= 20000
 fuzz: .venv/.dev

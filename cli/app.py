@@ -8,6 +8,8 @@ import typer
 
 import frostfold
 from frostfold_cli.bench import bench
+from frostfold_cli.check import check
+from frostfold_cli.diff import diff
 from frostfold_cli.inspect import inspect
 from frostfold_cli.optimize import optimize
 from frostfold_cli.terminal import UNUSABLE
@@ -19,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (optimize, inspect, verify, bench):
+for command in (optimize, inspect, verify, diff, check, bench):
     app.command()(command)
 
 
@@ -36,6 +38,12 @@ def root(
     ] = False,
 ) -> None:
     """Optimize torch.export programs: a .pt2 in, a smaller, faster, verified .pt2 out.
+
+    \b
+    Examples:
+      frostfold optimize model.pt2 --report report.html
+      frostfold inspect model.pt2 --show-folded
+      frostfold check model.frozen.pt2 --frozen --forbid batch_norm
 
     Exit codes: 0 done, 1 a verification or check failed, 2 bad usage or unusable input.
     """

@@ -22,6 +22,7 @@ def bench(
     per_op: Annotated[bool, Option("--per-op", help="Also show where the time goes.")] = False,
     imports: flags.Imports = None,
     as_json: flags.Json = False,
+    quiet: flags.NoProgress = False,
 ) -> None:
     """Time programs in turns, as frostfold.load runs them.
 
@@ -29,7 +30,7 @@ def bench(
     Example:
       frostfold bench model.pt2 model.frozen.pt2 --per-op
     """
-    with running(as_json) as progress:
+    with running(as_json, quiet) as progress:
         progress("Timing")
         result = frostfold.bench(
             *models, inputs=inputs, seconds=seconds, threads=threads, per_op=per_op, imports=imports or ()

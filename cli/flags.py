@@ -1,12 +1,24 @@
 """The flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+
+def one_of(*choices: str, help: str) -> Any:
+    """The library checks the value, and suggests one. The shell completes it."""
+    return Option(metavar="|".join(choices), help=help, autocompletion=lambda: list(choices))
+
+
 Model = Annotated[Path, Argument(metavar="MODEL.pt2", help="A file written by torch.export.save.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the report.")]
+Quiet = Annotated[bool, Option("-q", "--quiet", help="Print only warnings, failures and errors.")]
+NoProgress = Annotated[bool, Option("-q", "--quiet", help="Show no progress.")]
+All = Annotated[bool, Option("--all", help="Shorten nothing.")]
+Reports = Annotated[
+    list[Path] | None, Option("--report", metavar="FILE", help="Also write a .json, .md or .html report. Repeatable.")
+]
 Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="Import a module or .py file that registers custom ops. Repeatable."),
@@ -15,7 +27,7 @@ Inputs = Annotated[
     Path | None,
     Option(metavar="FILE|DIR", help="Your own inputs: a safetensors file keyed by input name, or a folder of them."),
 ]
-Target = Annotated[str, Option(metavar="portable|cpu", help="Whose kernels the program may use.")]
+Target = Annotated[str, one_of("portable", "cpu", help="Whose kernels the program may use.")]
 Exact = Annotated[bool, Option("--exact", help="Keep only rewrites whose results are bit-identical.")]
 Skip = Annotated[list[str] | None, Option(metavar="RULE", help="Turn a rule off. Repeatable.")]
 Keep = Annotated[

@@ -1,19 +1,25 @@
 """`frostfold inspect`"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
+from rich.console import Group
 from typer import Option
 
 import frostfold
-from frostfold_cli import flags, views
+from frostfold_cli import flags, reports
 from frostfold_cli.terminal import running, show, show_json
+from frostfold_cli.views import contents, folding, results
 
 
 def inspect(
     model: flags.Model,
     show_folded: Annotated[
-        bool, Option("--show-folded", help="List what optimize would fold with the options below, and what not.")
+        bool, Option("--show-folded", help="Show what optimize would fold with the options below, and what not.")
     ] = False,
+    why: Annotated[
+        str | None, Option(metavar="NAME", help="Trace a node, weight or module to what keeps it from folding.")
+    ] = None,
+    everything: flags.All = False,
     target: flags.Target = "portable",
     exact: flags.Exact = False,
     skip: flags.Skip = None,
@@ -21,26 +27,42 @@ def inspect(
     max_growth: flags.MaxGrowth = None,
     pin: flags.Pin = None,
     imports: flags.Imports = None,
+    report: flags.Reports = None,
     as_json: flags.Json = False,
+    quiet: flags.NoProgress = False,
 ) -> None:
-    """Summarise a program, or show what would fold. Writes nothing.
+    """Summarise a program, or show what would fold and why. Changes nothing.
 
     \b
     Examples:
       frostfold inspect model.pt2
       frostfold inspect model.pt2 --show-folded
+      frostfold inspect model.pt2 --why encoder.layers.0.norm
     """
-    options = {"skip": skip, "keep": keep, "max_growth": max_growth, "pin": pin, "exact": exact or None}
-    with running(as_json) as progress:
-        if show_folded:
-            report = frostfold.preview(model, target=target, imports=imports, progress=progress, **options)
-        elif target != "portable" or any(options.values()):
-            raise frostfold.UnusableInput("The options that steer folding need --show-folded.")
+    options: dict[str, Any] = {"skip": skip, "keep": keep, "max_growth": max_growth, "pin": pin, "exact": exact or None}
+    options["target"] = None if target == "portable" else target
+    record: object
+    with running(as_json, quiet, ("Reading", "Rewriting")) as progress:
+        if report and not show_folded:
+            raise frostfold.UnusableInput("--report needs --show-folded.")
+        if show_folded and why is not None:
+            raise frostfold.UnusableInput("Pass --show-folded or --why, not both.")
+        if why is not None:
+            record = answer = frostfold.why(model, why, imports=imports, progress=progress, **options)
+            sections = list(folding.explanation(answer, everything))
+        elif show_folded:
+            reports.require_paths(report)
+            record = planned = frostfold.preview(model, imports=imports, progress=progress, **options)
+            notes = [*results.warnings(planned), *results.written(reports.write_all(planned, report, model))]
+            sections = [*folding.trees(planned, everything), *folding.near_misses(planned, everything)]
+            sections += [results.totals(planned.before, planned.after), *[Group(*notes)] * bool(notes)]
+        elif any(options.values()):
+            raise frostfold.UnusableInput("The options that steer folding need --show-folded or --why.")
         else:
-            summary = frostfold.inspect(model)
+            record = summary = frostfold.inspect(model)
+            views = contents.overview, contents.modules, contents.ops
+            sections = [section for view in views if (section := view(summary, everything))]
     if as_json:
-        show_json(report if show_folded else summary)
-    elif show_folded:
-        show(views.folded(report), views.near_misses(report), views.totals(report), views.warnings(report))
+        show_json(record)
     else:
-        show(views.signature(summary), views.contents(summary))
+        show(*sections)

@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Option
 
 import frostfold
-from frostfold_cli import flags, views
-from frostfold_cli.terminal import running, show, show_json
+from frostfold_cli import flags, reports
+from frostfold_cli.terminal import running, show, show_json, warn
+from frostfold_cli.views import results
 
 
 def optimize(
@@ -18,7 +19,8 @@ def optimize(
     target: flags.Target = "portable",
     device: Annotated[str, Option(metavar="cpu|cuda[:N]", help="Where constants are evaluated.")] = "cpu",
     weights: Annotated[
-        str, Option(metavar="both|embedded|external", help="Store weights in the .pt2, in a .safetensors, or in both.")
+        str,
+        flags.one_of("both", "embedded", "external", help="Store weights in the .pt2, in a .safetensors, or in both."),
     ] = "both",
     exact: flags.Exact = False,
     skip: flags.Skip = None,
@@ -28,7 +30,9 @@ def optimize(
     imports: flags.Imports = None,
     inputs: flags.Inputs = None,
     no_verify: Annotated[bool, Option("--no-verify", help="Do not compare the result with the original.")] = False,
+    report_paths: flags.Reports = None,
     as_json: flags.Json = False,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Fold and rewrite a program, verify it and write it.
 
@@ -36,9 +40,11 @@ def optimize(
     Examples:
       frostfold optimize model.pt2
       frostfold optimize model.pt2 --target cpu -o fast.pt2
+      frostfold optimize model.pt2 --report report.html --report report.md
       frostfold optimize model.pt2 --keep 'classifier.*' --pin input_ids.0=1
     """
-    with running(as_json) as progress:
+    with running(as_json, quiet, ("Reading", "Rewriting", "Folding", "Verifying")) as progress:
+        reports.require_paths(report_paths)
         report = frostfold.optimize(
             model,
             output or model.parent / f"{model.name.removesuffix('.pt2')}.frozen.pt2",
@@ -55,7 +61,11 @@ def optimize(
             verify=not no_verify,
             progress=progress,
         ).report
+        written = reports.write_all(report, report_paths, model)
     if as_json:
         show_json(report)
+    elif quiet:
+        warn(report.warnings)
     else:
-        show(views.totals(report), views.changes(report), views.kernels(report), views.outcome(report))
+        totals = results.totals(report.before, report.after)
+        show(totals, results.changes(report), results.kernels(report), results.outcome(report, written))

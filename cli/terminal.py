@@ -1,12 +1,15 @@
 """Output for people and for scripts: results on stdout, progress and errors on stderr."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import typer
 from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
@@ -17,7 +20,27 @@ FAILED, UNUSABLE = 1, 2
 
 def plain(text: object, style: str = "") -> Text:
     """Text from a model is never read as markup, and its control characters never reach the terminal."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)), style)
+    return Text(frostfold.digest.printable(text), style, overflow="fold")
+
+
+def repeated(name: str, count: int, style: str = "") -> Text:
+    return Text.assemble(plain(name, style), (frostfold.digest.times(count), "cyan"), overflow="fold")
+
+
+def tail(name: str, width: int) -> str:
+    """Cuts a dotted name from the left, where layers are most alike."""
+    if len(name) <= width:
+        return name
+    end = name[-max(width - 1, 1) :]
+    return "…" + (end.partition(".")[2] or end)
+
+
+def indented(content: RenderableType, by: int = 2) -> Padding:
+    return Padding(content, (0, 0, 0, by))
+
+
+def left_out(count: int, noun: str) -> list[Text]:
+    return [Text(f"… {frostfold.digest.counted(count, f'more {noun}')}; see --all", "dim")] * (count > 0)
 
 
 def table(*headers: str) -> Table:
@@ -31,27 +54,50 @@ def table(*headers: str) -> Table:
     return grid
 
 
+def stdout() -> Console:
+    return Console(highlight=False)
+
+
 def show(*sections: RenderableType | None) -> None:
-    console = Console(highlight=False)
-    for position, section in enumerate(filter(None, sections)):
-        if position:
-            console.print()
-        console.print(section, soft_wrap=isinstance(section, Text) and not console.is_terminal)
+    """Rich pads lines to their table's width, which a pipe or a narrower window would show."""
+    console, lines = stdout(), []
+    for section in filter(None, sections):
+        for segments in (*Segment.split_lines(console.render(section)), []):
+            lines.append(Text.assemble(*((segment.text, segment.style or "") for segment in segments)))
+            lines[-1].rstrip()
+    if lines:
+        console.print(Text("\n").join(lines[:-1]), soft_wrap=True)
 
 
 def show_json(record: Any) -> None:
     print(json.dumps(frostfold.to_json(record), indent=2))
 
 
+def warn(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        _complain("warning", "bold yellow", warning)
+
+
+def _complain(label: str, style: str, message: object) -> None:
+    Console(stderr=True, highlight=False).print(Text.assemble((f"{label}: ", style), plain(message)), soft_wrap=True)
+
+
 @contextmanager
-def running(as_json: bool) -> Iterator[Callable[[str], None]]:
-    """Yields a function that shows the current step on a terminal. Turns frostfold's errors into exit codes."""
-    console = Console(stderr=True, highlight=False)
+def running(as_json: bool, quiet: bool, steps: Sequence[str] = ()) -> Iterator[Callable[[str], None]]:
+    """Yields a function that moves a bar through `steps` on a terminal. Turns frostfold's errors into exit codes."""
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description:<14}", markup=False), BarColumn(), TimeElapsedColumn()
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("Starting", total=len(steps) + 1 if steps else None)
+
+    def advance(step: str) -> None:
+        bar.update(task, description=step, completed=steps.index(step) + 1 if step in steps else None)
+
     try:
-        with console.status("Starting") as status:
-            yield lambda step: status.update(step)
+        with bar if console.is_interactive and not quiet else nullcontext():
+            yield advance
     except frostfold.FrostfoldError as error:
-        console.print(Text("error: ", "bold red") + plain(error), soft_wrap=True)
+        _complain("error", "bold red", error)
         if as_json:
             show_json(frostfold.Failure(str(error)))
         raise typer.Exit(FAILED if isinstance(error, frostfold.VerificationFailed) else UNUSABLE) from None

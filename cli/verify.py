@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 import frostfold
-from frostfold_cli import flags, views
+from frostfold_cli import flags
 from frostfold_cli.terminal import FAILED, running, show, show_json
+from frostfold_cli.views import results
 
 
 def verify(
@@ -17,6 +18,7 @@ def verify(
     exact: Annotated[bool, typer.Option("--exact", help="Allow no rounding error.")] = False,
     imports: flags.Imports = None,
     as_json: flags.Json = False,
+    quiet: flags.Quiet = False,
 ) -> None:
     """Check that two programs give the same outputs and state. Exits 1 if not.
 
@@ -24,12 +26,12 @@ def verify(
     Example:
       frostfold verify model.pt2 model.frozen.pt2 --inputs batch.safetensors
     """
-    with running(as_json) as progress:
+    with running(as_json, quiet) as progress:
         progress("Verifying")
         verification = frostfold.verify(a, b, inputs=inputs, exact=exact, imports=imports or ())
     if as_json:
         show_json(verification)
-    else:
-        show(views.verdict(verification))
+    elif not (quiet and verification.passed):
+        show(results.verdict(verification))
     if not verification.passed:
         raise typer.Exit(FAILED)

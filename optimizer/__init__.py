@@ -7,26 +7,59 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from frostfold.errors import FrostfoldError, InputRejected, UnusableInput, VerificationFailed
-from frostfold.report.records import Benchmark, Failure, Report, Summary, Verification, to_json
+from frostfold.report import digest, recipes
+from frostfold.report.files import require_report_path, write_report
+from frostfold.report.records import (
+    Benchmark,
+    Change,
+    Check,
+    Difference,
+    Explanation,
+    Failure,
+    Finding,
+    FoldedValue,
+    Inspection,
+    Line,
+    Link,
+    Report,
+    Summary,
+    Verification,
+    to_json,
+)
 from frostfold.report.summary import summarize_file as inspect
 from frostfold.sizes import format_size
 from frostfold.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from frostfold.api import Result, optimize, preview, verify
+    from frostfold.explain import why
+    from frostfold.gates import check
+    from frostfold.report.difference import diff
     from frostfold.runtime.module import load
     from frostfold.timing import bench
 
 _HOMES = dict.fromkeys(("Result", "optimize", "preview", "verify"), "api") | {
     "load": "runtime.module",
     "bench": "timing",
+    "check": "gates",
+    "diff": "report.difference",
+    "why": "explain",
 }
 
 __all__ = [
     "Benchmark",
+    "Change",
+    "Check",
+    "Difference",
+    "Explanation",
     "Failure",
+    "Finding",
+    "FoldedValue",
     "FrostfoldError",
     "InputRejected",
+    "Inspection",
+    "Line",
+    "Link",
     "Report",
     "Result",
     "Summary",
@@ -35,13 +68,20 @@ __all__ = [
     "VerificationFailed",
     "__version__",
     "bench",
+    "check",
+    "diff",
+    "digest",
     "format_size",
     "inspect",
     "load",
     "optimize",
     "preview",
+    "recipes",
+    "require_report_path",
     "to_json",
     "verify",
+    "why",
+    "write_report",
 ]
 
 

@@ -23,19 +23,15 @@ from frostfold.nodes import (
     walk,
 )
 from frostfold.program import Program
-from frostfold.report.records import FoldedValue, Summary, Unfolded
-from frostfold.report.summary import op_kind, summarize
+from frostfold.report.records import FoldedValue, Step, Summary, Unfolded
+from frostfold.report.summary import summarize
+from frostfold.scenes import kind_of, shape_of
 
 
 def summary_of(program: Program) -> Summary:
     names = program.weights
     places = {names[node]: (t.data_ptr() or names[node], describe(t)) for node, t in program.tensors.items()}
     return summarize(program.encoded_graph or serde.encode_graph(program), serde.encode_ranges(program), places)
-
-
-def kind_of(node: Node) -> str:
-    op = packet(node)
-    return op_kind(f"torch.ops.{op}") if op is not node.target else str(getattr(op, "__name__", op))
 
 
 def folded_values(folded: Folded) -> list[FoldedValue]:
@@ -51,9 +47,23 @@ def folded_values(folded: Folded) -> list[FoldedValue]:
                 bytes=byte_size(weight),
                 sources=[folded.sources[node] for node in recipe if node in folded.sources],
                 ops=[kind_of(node) for node in recipe if node not in folded.sources and not is_getitem(node)],
+                recipe=_steps(recipe, folded.sources),
             )
         )
     return values
+
+
+def _steps(recipe: list[Node], sources: dict[Node, str]) -> list[Step]:
+    positions = {node: position for position, node in enumerate(recipe)}
+    return [
+        Step(
+            label=sources.get(node) or kind_of(node),
+            shape=shape_of(node),
+            inputs=tuple(positions[source] for source in node.all_input_nodes),
+            role="weight" if node in sources else "op",
+        )
+        for node in recipe
+    ]
 
 
 def unfolded_nodes(split: Split) -> list[Unfolded]:

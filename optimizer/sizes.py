@@ -19,7 +19,15 @@ def parse_size(size: int | str) -> int:
 
 
 def format_size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+    return f"{_scaled(count)}B"
+
+
+def format_flops(count: int) -> str:
+    return _scaled(count).strip()
+
+
+def _scaled(count: int) -> str:
+    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if abs(count) >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
+            return f"{count / scale:.1f} {prefix}"
+    return f"{count} "

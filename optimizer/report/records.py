@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 SCHEMA_VERSION = 1
@@ -16,6 +16,17 @@ class Value:
     dtype: str
     shape: list[int | str] | None
 
+    @property
+    def type(self) -> str:
+        return self.dtype + ("" if self.shape is None else f"[{', '.join(map(str, self.shape))}]")
+
+
+@dataclass(frozen=True)
+class Cost:
+    ops: int = 0
+    weight_bytes: int = 0
+    flops: int = 0
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -26,6 +37,29 @@ class Summary:
     ops_by_kind: dict[str, int]
     weights: int
     weight_bytes: int
+    flops: int = 0
+    modules: dict[str, Cost] = field(default_factory=dict)  # each without its submodules
+    mutated: list[str] = field(default_factory=list)
+    fusion_groups: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Inspection(Summary):
+    """The summary of a file."""
+
+    torch_version: str | None = None
+    provenance: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node of a small graph. `inputs` are positions of earlier steps."""
+
+    label: str
+    shape: str
+    inputs: tuple[int, ...]
+    #: `weight` or `op` in a recipe; `kept`, `removed` or `added` around a rewrite.
+    role: str
 
 
 @dataclass(frozen=True)
@@ -37,6 +71,10 @@ class Rewrite:
     module: str
     source: str
     detail: str
+    op: str = ""
+    removed: list[str] = field(default_factory=list)
+    #: The graph around the node before and after, for drawing only.
+    scenes: tuple[tuple[Step, ...], ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -48,6 +86,7 @@ class FoldedValue:
     bytes: int
     sources: list[str]
     ops: list[str]
+    recipe: list[Step] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -103,6 +142,75 @@ class Benchmark:
 
 
 @dataclass(frozen=True)
+class Link:
+    """One node on the way from a question to its answer."""
+
+    node: str
+    op: str
+    module: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What becomes of one node. `trace` starts at it, and ends at what blocks or replaces it."""
+
+    fate: str
+    reason: str
+    cure: str
+    trace: list[Link]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Change:
+    """`before` is None for what was added, and `after` for what was removed."""
+
+    name: str
+    before: str | None
+    after: str | None
+
+
+@dataclass(frozen=True)
+class Line:
+    sign: str
+    op: str
+    module: str
+    text: str
+    brief: str  # without the literal arguments that did not change
+
+
+@dataclass(frozen=True)
+class Difference:
+    identical: bool
+    before: Inspection
+    after: Inspection
+    signature: list[Change]
+    weights: list[Change]
+    hunks: list[list[Line]]
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    breaches: list[str]
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    gates: list[Gate]
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+@dataclass(frozen=True)
 class Failure:
     error: str
 
@@ -131,9 +239,15 @@ class Report:
 
 
 def to_json(record: Any) -> dict[str, Any]:
+    return {"schema_version": SCHEMA_VERSION, **_plain(record)}
+
+
+def _plain(item: Any) -> Any:
     """JSON has no infinity, so an unbounded error is null."""
-
-    def finite(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {key: None if isinstance(value, float) and math.isinf(value) else value for key, value in pairs}
-
-    return {"schema_version": SCHEMA_VERSION} | asdict(record, dict_factory=finite)
+    if is_dataclass(item):
+        return {part.name: _plain(getattr(item, part.name)) for part in fields(item) if part.repr}
+    if isinstance(item, dict):
+        return {key: _plain(value) for key, value in item.items()}
+    if isinstance(item, (list, tuple)):
+        return list(map(_plain, item))
+    return None if isinstance(item, float) and not math.isfinite(item) else item

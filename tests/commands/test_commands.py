@@ -5,26 +5,9 @@ import textwrap
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from frostfold.sizes import parse_size
-from frostfold_cli.app import app
-from sample_models import build
 from tests.support import Model, randn, save
-
-
-@pytest.fixture(scope="module")
-def demo_bytes(tmp_path_factory):
-    path = tmp_path_factory.mktemp("demo") / "demo.pt2"
-    torch.export.save(build("demo").export(), path)
-    return path.read_bytes()
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, demo_bytes):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "demo.pt2").write_bytes(demo_bytes)
-    return lambda line: CliRunner().invoke(app, line.split(), catch_exceptions=False)
 
 
 def test_optimize_reports_on_one_screen(run, tmp_path):
@@ -43,14 +26,19 @@ def test_show_folded_agrees_with_optimize_and_writes_nothing(run, tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
     done = json.loads(run("optimize demo.pt2 --json").stdout)
     assert planned == done | {"verification": None, "files": {}}
-    assert json.loads(run("inspect demo.frozen.pt2 --json").stdout) == {"schema_version": 1} | done["after"]
+    assert json.loads(run("inspect demo.frozen.pt2 --json").stdout).items() >= done["after"].items()
 
 
-def test_inspect_shows_the_signature_without_importing_torch(run):
-    assert "0 to 64" in run("inspect demo.pt2").stdout
-    script = "import sys, frostfold_cli.app as a; a.app(['inspect', 'demo.pt2'], standalone_mode=False)\n"
-    script += "assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+def test_inspect_shows_the_signature_and_where_a_file_came_from(run):
+    assert all(words in run("inspect demo.pt2").stdout for words in ("0 to 64", "stages.*.conv1 x3", torch.__version__))
+    run("optimize demo.pt2 --exact --no-verify")
+    assert "--target portable --exact" in run("inspect demo.frozen.pt2").stdout
+
+
+def test_reading_commands_do_without_torch(run):
+    lines = ["--help", "inspect demo.pt2", "diff demo.pt2 demo.pt2", "check demo.pt2 --max-size 1g --forbid relu"]
+    script = f"import sys, frostfold_cli.app as a\nfor line in {lines}: a.app(line.split(), standalone_mode=False)\n"
+    subprocess.run([sys.executable, "-c", script + "assert 'torch' not in sys.modules"], check=True)
 
 
 def test_verify_exits_one_on_a_difference(run, tmp_path):
@@ -80,6 +68,19 @@ def test_bench(run):
         ("optimize demo.pt2 --device cuda:99", "CUDA devices"),
         ("optimize demo.pt2 --import no_such_module", "no_such_module"),
         ("inspect demo.pt2 --keep head", "--show-folded"),
+        ("inspect demo.pt2 --report r.md", "--show-folded"),
+        ("inspect demo.pt2 --why stages.0.nrom1", "Did you mean 'stages.0.norm1'"),
+        ("optimize demo.pt2 --keep haed", "Did you mean 'head'"),
+        ("optimize demo.pt2 --report r.txt", ".json, .md or .html"),
+        ("optimize demo.pt2 --report absent/r.md", "no folder"),
+        ("diff demo.pt2 absent.pt2", "absent.pt2"),
+        ("check demo.pt2", "nothing to check"),
+        ("check demo.pt2 --forbid batchnorm", "Did you mean 'batch_norm'"),
+        ("check demo.pt2 --forbid aten.relu.Tensr", "no op"),
+        ("check demo.pt2 --forbid mylib::unheard_of", "no op"),
+        ("check demo.pt2 --max-size big", "not a size"),
+        ("check demo.pt2 --max-ops 99 --keep head", "--frozen"),
+        ("check demo.pt2 --frozen --skip fold-afine", "Did you mean 'fold-affine'"),
     ],
 )
 def test_an_unusable_input_gets_one_line_and_exit_two(run, tmp_path, line, message):

@@ -1,0 +1,68 @@
+"""`frostfold check`"""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+from rich.console import Group, RenderableType
+from rich.text import Text
+from typer import Option
+
+import frostfold
+from frostfold_cli import flags
+from frostfold_cli.terminal import FAILED, indented, plain, running, show, show_json
+
+
+def check(
+    model: flags.Model,
+    frozen: Annotated[bool, Option("--frozen", help="Nothing may be left to fold or rewrite.")] = False,
+    forbid: Annotated[
+        list[str] | None, Option(metavar="OP", help="An op that must not appear, in any spelling. Repeatable.")
+    ] = None,
+    max_size: Annotated[str | None, Option(metavar="SIZE", help="The most that the program may take on disk.")] = None,
+    max_ops: Annotated[int | None, Option(metavar="N", min=0, help="The most ops that it may have.")] = None,
+    exact: flags.Exact = False,
+    skip: flags.Skip = None,
+    keep: flags.Keep = None,
+    max_growth: flags.MaxGrowth = None,
+    imports: flags.Imports = None,
+    as_json: flags.Json = False,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Hold a program to limits. Lists every breach, and exits 1 if there is one.
+
+    With --frozen, repeat any --exact, --skip, --keep or --max-growth that optimize was given.
+
+    \b
+    Examples:
+      frostfold check model.frozen.pt2 --frozen --forbid batch_norm
+      frostfold check model.frozen.pt2 --max-size 100MB --max-ops 500
+    """
+    with running(as_json, quiet) as progress:
+        progress("Checking")
+        result = frostfold.check(
+            model,
+            frozen=frozen,
+            forbid=forbid or (),
+            max_size=max_size,
+            max_ops=max_ops,
+            exact=exact,
+            skip=skip,
+            keep=keep,
+            max_growth=max_growth,
+            imports=imports,
+            progress=progress,
+        )
+    if as_json:
+        show_json(result)
+    elif not (quiet and result.passed):
+        show(Group(*_gates(result, quiet)))
+    if not result.passed:
+        raise typer.Exit(FAILED)
+
+
+def _gates(result: frostfold.Check, quiet: bool) -> Iterator[RenderableType]:
+    for gate in result.gates:
+        if gate.breaches or not quiet:
+            yield Text.assemble(("FAIL  ", "bold red") if gate.breaches else ("pass  ", "green"), plain(gate.name))
+            yield from (indented(plain(breach), 6) for breach in gate.breaches)

@@ -1,0 +1,74 @@
+"""What `optimize` and `verify` print."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from frostfold import Report, Summary, Verification, digest, format_size
+from frostfold_cli.terminal import plain, table
+
+_MOST_ROWS = 9
+
+
+def _trend(before: int, after: int) -> str:
+    return "green" if after < before else "yellow"
+
+
+def totals(before: Summary, after: Summary) -> Table:
+    grid = table(" ", ">Before", ">After", ">Change")
+    for measure in digest.TOTALS:
+        counts = measure.of(before), measure.of(after)
+        if any(counts) or measure is not digest.FLOPS:
+            grid.add_row(measure.title, *map(measure.format, counts), Text(digest.change(*counts), _trend(*counts)))
+    return grid
+
+
+def ops(before: Summary, after: Summary, everything: bool = False) -> Table | None:
+    """The ops whose count changed most."""
+    changed = digest.changed_ops(before, after)
+    most = len(changed) if everything or len(changed) == _MOST_ROWS + 1 else _MOST_ROWS
+    grid = table("Op", ">Before", ">After")
+    for op, old, new in changed[:most]:
+        grid.add_row(plain(op), str(old), Text(str(new), _trend(old, new)))
+    if rest := changed[most:]:
+        _, olds, news = zip(*rest, strict=True)
+        grid.add_row(f"{len(rest)} more", str(sum(olds)), str(sum(news)), style="dim")
+    return grid if changed else None
+
+
+def changes(report: Report) -> RenderableType:
+    rules = table("Rule", ">Times")
+    for rule, count in digest.rule_counts(report):
+        rules.add_row(rule, str(count))
+    sides = [side for side in (ops(report.before, report.after), rules) if side and side.row_count]
+    both = Table.grid(padding=(0, 3))
+    both.add_row(*sides)
+    return both if sides else Text("Nothing to fold or rewrite.")
+
+
+def kernels(report: Report) -> Table | None:
+    grid = table("Kernel in the file", "After frostfold.load", ">Layers", ">Shapes")
+    for group in digest.grouped(report.kernels, lambda choice: (choice.stored, choice.loaded)):
+        grid.add_row(group[0].stored, group[0].loaded, str(sum(choice.layers for choice in group)), str(len(group)))
+    return grid if report.kernels else None
+
+
+def verdict(verification: Verification | None) -> Text:
+    headline, rest = digest.verdict(verification)
+    colour = "yellow" if verification is None else "green" if verification.passed else "red"
+    return Text.assemble((headline, f"bold {colour}"), plain(rest))
+
+
+def written(sizes: dict[str, int]) -> list[Text]:
+    return [
+        Text.assemble("Wrote ", plain(path, "bold"), f" ({format_size(size)})", no_wrap=True, overflow="ignore")
+        for path, size in sizes.items()
+    ]
+
+
+def warnings(report: Report) -> list[Text]:
+    return [Text.assemble(("warning: ", "bold yellow"), plain(warning)) for warning in report.warnings]
+
+
+def outcome(report: Report, reports: dict[str, int]) -> Group:
+    return Group(*warnings(report), verdict(report.verification), *written(report.files | reports))

@@ -1,0 +1,74 @@
+"""`diff`: what differs between two files."""
+
+import json
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frostfold.archive.container import open_archive
+from frostfold.archive.raw import RawWeights
+from frostfold.options import StrPath
+from frostfold.report.alignment import hunks
+from frostfold.report.digest import size_range
+from frostfold.report.listing import DTYPES, Listing
+from frostfold.report.records import Change, Difference, Inspection
+from frostfold.report.summary import summarize_archive
+
+
+@dataclass(frozen=True)
+class _Side:
+    listing: Listing
+    summary: Inspection
+    signature: dict[str, str]
+    types: dict[str, str]
+    values: dict[str, NDArray[np.uint8]]
+
+
+def diff(a: StrPath, b: StrPath) -> Difference:
+    """Compare signatures, graphs and weights. Weights are matched by name and compared bit for bit."""
+    old, new = _open(Path(a)), _open(Path(b))
+    edited = {
+        name for name in old.values.keys() & new.values.keys() if not np.array_equal(old.values[name], new.values[name])
+    }
+    signature = _changes(old.signature, new.signature)
+    weights = _changes(old.types, new.types, also=edited)
+    graph = hunks(old.listing.lines, new.listing.lines)
+    return Difference(not (signature or weights or graph), old.summary, new.summary, signature, weights, graph)
+
+
+def _open(path: Path) -> _Side:
+    with open_archive(path) as archive:
+        listing, raw = Listing(archive.document["graph_module"]), RawWeights(archive)
+        summary = summarize_archive(archive, listing)
+        types = {name: edge.value.type for name, edge in listing.weights.items()}
+        values = {name: raw.bytes_of(name, DTYPES[edge.meta["dtype"]][1]) for name, edge in listing.weights.items()}
+        return _Side(listing, summary, dict(_signature(summary, archive.document)), types, values)
+
+
+def _signature(summary: Inspection, document: Any) -> Iterator[tuple[str, str]]:
+    """Outputs go by position, since their names are those of nodes."""
+    yield from ((f"input {value.name}", value.type) for value in summary.inputs)
+    yield from ((f"output {position}", value.type) for position, value in enumerate(summary.outputs))
+    yield from ((f"size {symbol}", size_range(limits)) for symbol, limits in summary.ranges.items())
+    yield from ((f"state {name}", "written") for name in summary.mutated)
+    yield from ((f"guard {guard}", "checked") for guard in document.get("guards_code", []))
+    call = document["graph_module"]["module_call_graph"][0]["signature"]
+    yield "order of inputs", ", ".join(value.name for value in summary.inputs)
+    yield "nesting of inputs", _nesting(json.loads(call["in_spec"])[1])
+    yield "nesting of outputs", _nesting(json.loads(call["out_spec"])[1])
+
+
+def _nesting(spec: Any) -> str:
+    if spec["type"] is None:
+        return "·"
+    keys = "" if spec["context"] in (None, "null", "[]") else str(spec["context"])
+    return f"{spec['type'].rpartition('.')[2]}{keys}({', '.join(map(_nesting, spec['children_spec']))})"
+
+
+def _changes(old: dict[str, str], new: dict[str, str], also: Container[str] = ()) -> list[Change]:
+    changes = (Change(name, old.get(name), new.get(name)) for name in old | new)
+    return [change for change in changes if change.before != change.after or change.name in also]

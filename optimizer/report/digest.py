@@ -1,0 +1,212 @@
+"""Boils records down to what a person reads. The terminal, Markdown and HTML views all start from here."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from frostfold.report.advice import REASONS, cure_for_refusal
+from frostfold.report.records import Cost, FoldedValue, Report, Summary, Verification
+from frostfold.sizes import format_flops, format_size
+
+_Item = TypeVar("_Item")
+_MOST_MODULES = 12
+_LEAST_SHARE = 0.1  # of any cost, for a module to be opened
+
+
+@dataclass(frozen=True)
+class Measure:
+    title: str
+    field: str
+    format: Callable[[int], str]
+
+    def of(self, record: Summary | Cost) -> int:
+        return int(getattr(record, self.field))
+
+    def across(self, costs: Iterable[Cost]) -> str:
+        """`12 → 8`, or one figure if it reads the same."""
+        return " → ".join(dict.fromkeys(self.format(self.of(cost)) for cost in costs))
+
+
+OPS = Measure("Ops", "ops", "{:,}".format)
+BYTES = Measure("Weight bytes", "weight_bytes", format_size)
+FLOPS = Measure("FLOPs", "flops", format_flops)
+COSTS = (OPS, BYTES, FLOPS)
+TOTALS = (OPS, Measure("Weights", "weights", "{:,}".format), BYTES, FLOPS)
+
+
+@dataclass(frozen=True)
+class ModuleRow:
+    name: str
+    copies: int
+    costs: list[Cost]  # one for each program
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    what: str
+    module: str
+    source: str
+    reason: str
+    cure: str
+    copies: int
+
+
+def printable(text: object) -> str:
+    """Control characters from a model are shown, never obeyed."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def times(count: int) -> str:
+    return f" x{count}" if count > 1 else ""
+
+
+def change(before: int, after: int) -> str:
+    if before == after:
+        return ""
+    if not before:
+        return "new"
+    return f"{after / before - 1:+.1%}" if abs(after - before) * 2000 >= before else "<0.1%"
+
+
+def size_range(limits: list[int | None]) -> str:
+    low, high = limits
+    return f"{low or 0} or more" if high is None else f"{low or 0} to {high}"
+
+
+def any_layer(name: str) -> str:
+    """The name with its layer numbers starred."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def shared_name(names: Iterable[str]) -> str:
+    """One name for names that differ only in layer numbers."""
+    columns = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
+
+
+def short_name(name: str) -> str:
+    """A weight's name from its last named module on, for where the rest goes without saying."""
+    parts = name.split(".")
+    named = [position for position, part in enumerate(parts[:-1]) if not part.isdigit() and part != "*"]
+    return ".".join(parts[max(named, default=0) :])
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def changed_ops(before: Summary, after: Summary) -> list[tuple[str, int, int]]:
+    """The largest change first."""
+    old, new = Counter(before.ops_by_kind), Counter(after.ops_by_kind)
+    rows = ((op, old[op], new[op]) for op in old | new if old[op] != new[op])
+    return sorted(rows, key=lambda row: -abs(row[1] - row[2]))
+
+
+def rule_counts(report: Report) -> list[tuple[str, int]]:
+    return [("constant folding", len(report.folded))] * bool(report.folded) + report.rule_counts.most_common()
+
+
+def by_module(*summaries: Summary, everything: bool = False) -> list[ModuleRow]:
+    """Opens the costliest modules while the rows fit. Repeated layers share a row."""
+    names = dict.fromkeys(name for summary in summaries for name in summary.modules)
+    most, least = (len(names), 0.0) if everything else (_MOST_MODULES, _LEAST_SHARE)
+    parents = {any_layer(name[: dot.start()]) for name in names for dot in re.finditer(r"\.", name)}
+
+    def row(depth: int, members: list[str]) -> ModuleRow:
+        heads = dict.fromkeys(".".join(name.split(".")[:depth]) for name in members)
+        costs = [[summary.modules.get(name, Cost()) for name in members] for summary in summaries]
+        sums = [Cost(*(sum(map(measure.of, parts)) for measure in COSTS)) for parts in costs]
+        is_remainder = members[0].count(".") + 1 < depth and any_layer(members[0]) in parents
+        return ModuleRow(shared_name(heads) + " (own)" * is_remainder or "(top level)", len(heads), sums)
+
+    def share(group: tuple[int, list[str]]) -> float:
+        pairs = zip(row(*group).costs, summaries, strict=True)
+        return max(measure.of(cost) / (measure.of(whole) or 1) for cost, whole in pairs for measure in COSTS)
+
+    def opened(depth: int, members: list[str]) -> list[tuple[int, list[str]]]:
+        parts = grouped(members, lambda name: tuple(any_layer(name).split(".")[: depth + 1]))
+        parts.sort(key=lambda part: bool(part[0]) and part[0].count(".") >= depth)
+        return [(depth + 1, part) for part in parts]
+
+    groups = opened(0, list(names))
+    pending = list(groups)
+    while pending:
+        group = depth, members = max(pending, key=share)
+        pending.remove(group)
+        # The numbered parts of a Sequential are not copies of one layer.
+        has_named_parts = any(not part.isdigit() for name in members for part in name.split(".")[depth:])
+        if has_named_parts and share(group) >= least and len(groups) - 1 + len(parts := opened(*group)) <= most:
+            position = groups.index(group)
+            groups[position : position + 1] = parts
+            pending += parts
+    if len(groups) <= most:
+        return [row(*group) for group in groups]
+    rest = sorted(groups, key=share, reverse=True)[most - 1 :]
+    others = row(0, [name for _, members in rest for name in members]).costs
+    return [*(row(*group) for group in groups if group not in rest), ModuleRow(f"({len(rest)} others)", 1, others)]
+
+
+def folded_groups(report: Report) -> list[list[FoldedValue]]:
+    """Values that are made the same way in repeated layers."""
+
+    def recipe(value: FoldedValue) -> Hashable:
+        stem = re.sub(r"(_\d+)?_folded(_\d+)?$", "", any_layer(value.name))
+        return stem, tuple((any_layer(step.label), step.inputs) for step in value.recipe)
+
+    return grouped(report.folded, recipe)
+
+
+def group_name(values: list[FoldedValue]) -> str:
+    names = [value.name for value in values]
+    return shared_name(names) if len(set(map(any_layer, names))) == 1 else names[0]
+
+
+def near_misses(report: Report) -> list[NearMiss]:
+    misses = [(node.module, node.op, node.source, *REASONS[node.reason]) for node in report.unfolded]
+    misses += [
+        (no.module, f"{no.rule} at {no.op}", no.source, no.detail, cure_for_refusal(no.detail))
+        for no in report.refusals
+    ]
+    near = []
+    for group in grouped(misses, lambda miss: (any_layer(miss[0]), *miss[1:])):
+        _, what, source, reason, cure = group[0]
+        near.append(NearMiss(what, shared_name(miss[0] for miss in group), source, reason, cure, len(group)))
+    return near
+
+
+def verdict(verification: Verification | None) -> tuple[str, str]:
+    """A headline, and the rest of its sentence."""
+    if verification is None:
+        return "Not verified", "."
+    if not verification.passed:
+        return "Different" if verification.could_run else "Cannot verify", f": {verification.failure}"
+    error = f"largest error {verification.error:.1e}" if verification.error else "identical"
+    return (
+        "Verified",
+        f" on {counted(len(verification.cases), 'call')}: {error} (tolerance {verification.tolerance:.0e})",
+    )
+
+
+def as_flags(options: dict[str, Any]) -> str:
+    """Recorded options, as they would be typed."""
+    flags = []
+    for name, given in options.items():
+        if isinstance(given, dict):
+            given = [f"{key}={','.join(map(str, _listed(value)))}" for key, value in given.items()]
+        for value in _listed(given):
+            if value is not None and value is not False:
+                flags.append(f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}"))
+    return " ".join(flags)
+
+
+def _listed(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given]

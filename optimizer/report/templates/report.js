@@ -1,0 +1,22 @@
+const search = document.getElementById("search");
+const buttons = [...document.querySelectorAll("button")];
+const rows = [...document.querySelectorAll("#rewrites details")];
+const texts = rows.map((row) => row.textContent.toLowerCase());
+let rule = null;
+
+function filter() {
+  const words = search.value.toLowerCase().split(/\s+/);
+  rows.forEach((row, at) => {
+    row.hidden = (rule && row.dataset.rule !== rule) || !words.every((word) => texts[at].includes(word));
+  });
+  buttons.forEach((button) => button.setAttribute("aria-pressed", button.value === rule));
+  document.getElementById("shown").textContent = rows.filter((row) => !row.hidden).length;
+}
+
+search.addEventListener("input", filter);
+for (const button of buttons) {
+  button.addEventListener("click", () => {
+    rule = rule === button.value ? null : button.value;
+    filter();
+  });
+}

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from torch import nn
+
+import frostfold
+from tests.support import Model, batch_norm, conv, cube, randn, save
+
+
+def network():
+    def body(m, x):
+        return m.drop(m.linear(m.layer_norm(m.norm(m.conv(x)).relu_()))).softmax(-1)
+
+    layers = {"layer_norm": nn.LayerNorm(4), "linear": nn.Linear(4, 4), "drop": nn.Dropout()}
+    return Model(body, conv=conv(), norm=batch_norm(), **layers)
+
+
+def caught(path, *names):
+    return [name for name in names if not frostfold.check(path, forbid=name)]
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_forbid_knows_every_spelling(tmp_path, decomposed):
+    path = save(tmp_path, network(), cube(), decomposed=decomposed)
+    present = ["batch_norm", "aten.batch_norm", "aten::batch_norm", "torch.ops.aten.batch_norm.default"]
+    present += ["native_batch_norm", "relu", "conv2d", "convolution", "layer_norm", "softmax", "linear"]
+    assert caught(path, *present, "conv1d", "relu6", "group_norm", "log_softmax", "add.Tensor", "cond") == present
+
+
+def test_an_in_place_name_catches_only_itself(tmp_path):
+    path = save(tmp_path, Model(lambda m, x: x.relu().add_(1)), randn(3))
+    assert caught(path, "relu_", "add_", "add") == ["add_", "add"]
+
+
+def test_forbid_looks_inside_subgraphs(tmp_path):
+    model = Model(lambda m, x: torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (x,)))
+    assert caught(save(tmp_path, model, randn(3)), "cos", "tan", "cond") == ["cos", "cond"]
+
+
+def test_the_cpu_target_is_frozen_and_hides_no_op(tmp_path, onednn_wins):
+    output = tmp_path / "out.pt2"
+    report = frostfold.optimize(save(tmp_path, network(), cube()), output, target="cpu", verify=False).report
+    assert "conv2d" not in report.after.ops_by_kind
+    assert caught(output, "conv2d", "relu", "linear", "batch_norm") == ["conv2d", "relu", "linear"]
+    assert frostfold.check(output, frozen=True)
+
+
+def test_frozen_is_judged_under_the_options_given(tmp_path):
+    source, output = save(tmp_path, network(), cube()), tmp_path / "out.pt2"
+    frostfold.optimize(source, output, exact=True, verify=False)
+    assert not frostfold.check(source, frozen=True, exact=True)
+    assert frostfold.check(output, frozen=True, exact=True)
+    assert not frostfold.check(output, frozen=True)
+
+
+def test_limits_are_inclusive_and_count_external_weights(tmp_path):
+    source, output = save(tmp_path, network(), cube()), tmp_path / "out.pt2"
+    report = frostfold.optimize(source, output, weights="external", verify=False).report
+    size, ops = sum(report.files.values()), report.after.ops
+    assert frostfold.check(output, max_size=size, max_ops=ops)
+    assert [len(gate.breaches) for gate in frostfold.check(output, max_size=size - 1, max_ops=ops - 1).gates] == [1, 1]
+    assert not frostfold.check(output, max_ops=0)
+    assert not frostfold.check(output, max_size=0)

@@ -31,7 +31,8 @@ from frostfold.scenes import kind_of, shape_of
 def summary_of(program: Program) -> Summary:
     names = program.weights
     places = {names[node]: (t.data_ptr() or names[node], describe(t)) for node, t in program.tensors.items()}
-    return summarize(program.encoded_graph or serde.encode_graph(program), serde.encode_ranges(program), places)
+    graph = program.encoded_graph or serde.encode_graph(program)
+    return summarize(graph, serde.encode_ranges(program), places, program.interface.module_names)
 
 
 def folded_values(folded: Folded) -> list[FoldedValue]:

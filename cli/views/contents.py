@@ -23,11 +23,19 @@ def overview(summary: Inspection, everything: bool) -> Table:
     def typed(name: str, kind: str) -> Text:
         return Text.assemble(plain(name), "  ", plain(kind, "cyan"), overflow="fold")
 
+    # As `--pin` takes them. The first input with a symbol names it.
+    axes = {
+        size: f" ({value.name}.{axis})"
+        for value in reversed(summary.inputs)
+        for axis, size in enumerate(value.shape or ())
+    }
     state = digest.grouped(summary.mutated, digest.any_layer)
     sections = {
         "Inputs": some(typed(value.name, value.type) for value in summary.inputs),
         "Outputs": some(typed(value.name, value.type) for value in summary.outputs),
-        "Dynamic": some(typed(symbol, digest.size_range(limits)) for symbol, limits in summary.ranges.items()),
+        "Dynamic": some(
+            typed(symbol + axes.get(symbol, ""), digest.size_range(limits)) for symbol, limits in summary.ranges.items()
+        ),
         "Mutates": some(repeated(digest.shared_name(names), len(names)) for names in state) or [Text("nothing")],
         "Weights": [Text(f"{digest.counted(summary.weights, 'tensor')}, {format_size(summary.weight_bytes)}")],
         "FLOPs": [Text(f"{digest.FLOPS.format(summary.flops)} in products, at the example's sizes")],

@@ -59,7 +59,7 @@ def near_misses(report: Report, everything: bool) -> Iterator[RenderableType]:
 def explanation(answer: Explanation, everything: bool) -> Iterator[RenderableType]:
     """Nodes that share a fate are told once, with the trace of the first."""
     groups = digest.grouped(answer.findings, lambda finding: (finding.fate, digest.any_layer(finding.reason)))
-    groups.sort(key=lambda group: group[0].fate != "stays")
+    groups.sort(key=lambda group: (not group[0].cure, group[0].fate == "stays"))
     shown = groups if everything else groups[:_MOST_FINDINGS]
     for group in shown:
         first = group[0]

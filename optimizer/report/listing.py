@@ -37,6 +37,8 @@ DTYPES = {
 #: Ends each graph and subgraph, and reads its results.
 RETURN = "return"
 _WEIGHT_NAMES = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
+# What torch records for the nodes that its own passes add.
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
 _INFIX = {"Add": " + ", "Mul": "*", "Pow": "**", "FloorDiv": "//"}
 
 
@@ -177,7 +179,7 @@ def _decode(argument: Any, graph: Any, edges: dict[str, Edge]) -> Any:
 def _module(metadata: dict[str, str]) -> str:
     """The innermost of `key,path,class;key,path,class`."""
     entries = (entry.split(",") for entry in reversed(metadata.get("nn_module_stack", "").split(";")))
-    return next((entry[1] for entry in entries if len(entry) == 3 and entry[1]), "")
+    return next((entry[1] for entry in entries if len(entry) == 3 and entry[1] not in ("", _NO_MODULE)), "")
 
 
 def _size(size: Any) -> int | str:

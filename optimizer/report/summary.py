@@ -1,8 +1,7 @@
 """Summarises a program from its JSON."""
 
-import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,31 +26,33 @@ def summarize_archive(archive: Archive, listing: Listing) -> Inspection:
         for shelf in layout.SHELVES
         for name, payload in archive.payloads(shelf).items()
     }
-    summary = _summarize(listing, archive.document["range_constraints"], places)
+    module_names = (entry["fqn"] for entry in archive.document["graph_module"]["module_call_graph"])
+    summary = _summarize(listing, archive.document["range_constraints"], places, module_names)
     version = archive.document.get("torch_version")
     return Inspection(**vars(summary), torch_version=version, provenance=archive.provenance or None)
 
 
-def summarize(module: Any, ranges: Any, places: Mapping[str, Hashable]) -> Summary:
+def summarize(module: Any, ranges: Any, places: Mapping[str, Hashable], module_names: Iterable[str]) -> Summary:
     """Weights that have the same entry in `places` are tied, and count once."""
-    return _summarize(Listing(module), ranges, places)
+    return _summarize(Listing(module), ranges, places, module_names)
 
 
-def _summarize(listing: Listing, ranges: Any, places: Mapping[str, Hashable]) -> Summary:
+def _summarize(listing: Listing, ranges: Any, places: Mapping[str, Hashable], module_names: Iterable[str]) -> Summary:
     inputs, outputs = listing.signature["input_specs"], listing.signature["output_specs"]
     first_readers = {edge: op for op in reversed(listing.ops) for edge in op.reads}
     # Of a tied weight's names, the one that the graph reads comes last, and wins.
     weights = sorted(listing.weights.values(), key=first_readers.__contains__)
     distinct = {places.get(edge.name, edge.name): edge for edge in weights}.values()
+    owners = _owners(listing.weights, module_names)
     ops, work, stored = Counter[str](), Counter[str](), Counter[str]()
     for op in listing.ops:
         count = flops(op)
-        module = _layer(op) if count else op.module
+        module = _layer(op, owners) if count else op.module
         ops[module] += 1
         work[module] += count
     for edge in distinct:
         reader = first_readers.get(edge)
-        stored[edge.name.rpartition(".")[0] or (reader.module if reader else "")] += edge.bytes
+        stored[owners[edge.name] or (reader.module if reader else "")] += edge.bytes
     groups = (op.arguments.get("hints", {}).get("kind") for op in listing.ops if op.kind == "hints_wrapper")
     return Summary(
         inputs=[_input(listing, spec) for spec in inputs if spec.keys() & {"user_input", "constant_input"}],
@@ -68,10 +69,21 @@ def _summarize(listing: Listing, ranges: Any, places: Mapping[str, Hashable]) ->
     )
 
 
-def _layer(op: Op) -> str:
+def _owners(weights: Iterable[str], module_names: Iterable[str]) -> dict[str, str]:
+    """The module in each weight's name, even where a target has turned its dots into underscores."""
+    flattened = {name.replace(".", "_"): name for name in module_names}
+
+    def owner(weight: str) -> str:
+        stems = (weight[:end] for end in reversed(range(len(weight))) if weight[end] == "_")
+        return weight.rpartition(".")[0] or next((flattened[stem] for stem in stems if stem in flattened), "")
+
+    return {weight: owner(weight) for weight in weights}
+
+
+def _layer(op: Op, owners: dict[str, str]) -> str:
     """A rewritten layer carries the origin of what was folded into it, but its weight still names the layer."""
-    owners = (re.fullmatch(r"(.+)\.[^.]+_folded(_\d+)?", edge.name) for edge in op.tensors[1:2] if not edge.maker)
-    return next((owner[1] for owner in owners if owner), op.module)
+    folded = (edge.name for edge in op.tensors if edge.maker is None and "_folded" in edge.name)
+    return owners.get(next(folded, "")) or op.module
 
 
 def _input(listing: Listing, spec: Any) -> Value:

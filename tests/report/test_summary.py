@@ -35,10 +35,12 @@ def test_attention_counts_both_products(tmp_path):
 
 
 def test_fused_kernels_do_the_same_work(tmp_path, onednn_wins):
-    model = Model(lambda m, x: m.linear(m.conv(x).relu() + x).relu(), conv=conv(), linear=nn.Linear(4, 9))
+    block = nn.Sequential(conv(), batch_norm())
+    model = Model(lambda m, x: m.linear(m.block(x).relu() + x).relu(), block=block, linear=nn.Linear(4, 9))
     report = frostfold.preview(save(tmp_path, model, cube()), target="cpu")
     assert any(kind.startswith("mkldnn.") for kind in report.after.ops_by_kind)
     assert report.after.flops == report.before.flops
+    assert report.after.modules["block.0"].flops == report.before.modules["block.0"].flops
 
 
 @pytest.mark.parametrize("decomposed", [False, True])

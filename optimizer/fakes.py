@@ -1,5 +1,6 @@
 """Shape inference, on torch's fake tensors."""
 
+import logging
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 from frostfold.nodes import SYMBOLIC_SCALARS, expression, fake, symbols
 from frostfold.tensors import channels_last
 
+_FAKE_LOG = logging.getLogger(FakeTensor.__module__)
+
 
 class Fakes:
     """Runs ops on fake values. Layers repeat, so results are remembered and shared between nodes."""
@@ -30,8 +33,13 @@ class Fakes:
     def active(self) -> Iterator[None]:
         # A guard added here would narrow the program's dynamic ranges behind the user's back.
         shapes = self._mode.shape_env
-        with self._mode, torch.no_grad(), shapes.suppress_guards() if shapes else nullcontext():
-            yield
+        # Torch logs a traceback for an op that raises, and to us that is only an answer.
+        _FAKE_LOG.addFilter(quiet := lambda record: False)
+        try:
+            with self._mode, torch.no_grad(), shapes.suppress_guards() if shapes else nullcontext():
+                yield
+        finally:
+            _FAKE_LOG.removeFilter(quiet)
 
     def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The fake result of calling `op` on nodes and literals."""
@@ -40,8 +48,8 @@ class Fakes:
         if key not in self._known:
             dynamic = symbols([*args, *kwargs.values()])
             with self.active(), enable_python_dispatcher() if dynamic else nullcontext():
-                is_onednn = getattr(op, "namespace", None) == "mkldnn"
-                self._known[key] = _onednn_result(op, args) if is_onednn else op(*args, **kwargs)
+                is_library_kernel = str(op).startswith(("mkldnn.", "aten.cudnn_convolution"))
+                self._known[key] = _library_result(op, args) if is_library_kernel else op(*args, **kwargs)
         return self._known[key]
 
     def tensor(self, like: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
@@ -56,15 +64,15 @@ class Fakes:
         return type(like)(SymNode(expr, self._mode.shape_env, like.node.pytype, hint))
 
 
-def _onednn_result(op: Any, args: Any) -> Any:
-    """By way of ATen: oneDNN's fake kernels are missing, wrong about strides, or spell dynamic sizes otherwise."""
+def _library_result(op: Any, args: Any) -> Any:
+    """By way of ATen: the fake kernels of oneDNN and cuDNN are missing, or wrong about strides or dynamic sizes."""
     given = dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=True))
-    source, weight = given["X"], given["W"]
+    source, weight = args[0], given.get("W", args[1])
     if "stride" not in given:
         return source.new_empty((*source.shape[:-1], weight.shape[0]))
     geometry = (given["stride"], given["padding"], given["dilation"], "output_padding" in given)
     result = torch.convolution(source, weight, None, *geometry, given.get("output_padding", [0]), given["groups"])
-    return torch.empty_like(result, memory_format=channels_last(result.dim()))
+    return torch.empty_like(result, memory_format=channels_last(result.dim())) if "W" in given else result
 
 
 def describe(value: Any) -> Hashable:

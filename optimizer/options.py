@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from frostfold.rewrite.rule import Rule
 
 StrPath = str | os.PathLike[str]
-TARGETS = ("portable", "cpu")
+TARGETS = ("portable", "cpu", "cuda")
 WEIGHT_MODES = ("both", "embedded", "external")
 
 

@@ -1,5 +1,6 @@
 """Takes a `Program` from its own device to the CPU, where frostfold works on it, and back to run it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -59,6 +60,8 @@ def is_available(device: str) -> bool:
 
 
 def inputs_on_own_device(program: Program, flat: list[Any]) -> list[Any]:
+    if program.home == "cpu":
+        return flat
     pairs = zip(program.user_inputs, flat, strict=True)
     return [value.to(program.device_of(node)) if isinstance(value, Tensor) else value for node, value in pairs]
 
@@ -69,3 +72,14 @@ def example_on_own_device(program: Program) -> Any:
         return example
     calling = Calling(program)
     return calling.unflatten_inputs(inputs_on_own_device(program, calling.flatten(*example)), builtin_only=True)
+
+
+def finishing(call: Callable[[], Any], device: str) -> Callable[[], Any]:
+    """For timing: a call that returns only when the device has done the work."""
+
+    def finished() -> Any:
+        result = call()
+        torch.cuda.synchronize(device)
+        return result
+
+    return call if device == "cpu" else finished

@@ -23,10 +23,12 @@ from frostfold.program import Program
 from frostfold.report.records import KernelChoice, Report
 from frostfold.rewrite.driver import run_to_fixed_point
 from frostfold.rewrite.rewriter import Rewriter
-from frostfold.targets import cpu
+from frostfold.targets import around_attention, cpu, cuda
+from frostfold.targets.names import flatten_names
 from frostfold.version import VERSION
 
-RULE_NAMES = (*rules.NAMES, *cpu.NAMES)
+RULE_NAMES = (*rules.NAMES, *(rule.name for rule in around_attention.RULES), *cpu.NAMES, *cuda.NAMES)
+_TARGETS: dict[str, type[cpu.Target | cuda.Target]] = {"cpu": cpu.Target, "cuda": cuda.Target}
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ def plan(original: Program, options: Options, journal: Journal) -> Plan:
     in_place.reuse_temporaries(program, everywhere=options.target != "portable")
     state = effects.volatile.intersection(program.weights)
     gather_shared_state(program, state)
-    if options.target == "cpu":
-        cpu.flatten_names(program, state)
+    if options.target != "portable":
+        flatten_names(program, state)
 
     graph = serde.encode_graph(program)
     report = Report(
@@ -101,7 +103,7 @@ def _normalize(program: Program, journal: Journal, evaluator: Evaluator) -> bool
 def _rewrite(
     program: Program, journal: Journal, evaluator: Evaluator, byte_limit: int, options: Options
 ) -> list[KernelChoice]:
-    target = cpu.Target(options.progress) if options.target == "cpu" else None
+    target = _TARGETS[options.target](program, options.progress) if options.target in _TARGETS else None
     stages = list(accumulate([*rules.stages(options.rules), *(target.stages() if target else [rules.MERGES])]))
     _normalize(program, journal, evaluator)
     while True:

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from frostfold.archive.reader import read
-from frostfold.errors import InputRejected, UnusableInput, first_line
+from frostfold.checkpoint import require_data
+from frostfold.errors import UnusableInput, first_line
 from frostfold.imports import import_modules
 from frostfold.options import StrPath
+from frostfold.placement import finishing, inputs_on_own_device, on_own_device
 from frostfold.report.records import Benchmark, Timing
-from frostfold.runtime.calling import Calling
-from frostfold.runtime.module import load
+from frostfold.runtime.module import LoadedProgram
 from frostfold.verification.inputs import InputMaker
 
 _ROUNDS = 7
@@ -55,19 +56,22 @@ def bench(
 ) -> Benchmark:
     """Time programs as `load` runs them, on the first one's example or on `inputs`."""
     import_modules(imports)
-    first = read(Path(paths[0]))
-    args, kwargs = Calling(first).unflatten_inputs(InputMaker(first).typical(inputs))
+    maker = InputMaker(read(Path(paths[0])))
+    flat = maker.typical(inputs)
     usual_threads = torch.get_num_threads()
     torch.set_num_threads(threads or usual_threads)
     try:
         calls, load_seconds = [], []
         for path in paths:
             start = time.perf_counter()
-            calls.append(partial(load(path), *args, **kwargs))
+            program = require_data(read(Path(path)))
+            module = LoadedProgram(on_own_device(program))
             load_seconds.append(time.perf_counter() - start)
             try:
+                args, kwargs = maker.calling.unflatten_inputs(inputs_on_own_device(program, flat))
+                calls.append(finishing(partial(module, *args, **kwargs), program.home))
                 calls[-1]()
-            except (InputRejected, RuntimeError, IndexError) as error:
+            except (ValueError, RuntimeError, IndexError) as error:
                 raise UnusableInput(f"{path} fails on these inputs: {first_line(error)}") from error
         timings = []
         for path, call, loading, samples in zip(paths, calls, load_seconds, interleave(calls, seconds), strict=True):

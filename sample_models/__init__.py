@@ -2,11 +2,14 @@
 
 import torch
 
+from sample_models.full_size import FULL_SIZE
 from sample_models.hub import HUB
 from sample_models.sample import Sample
 from sample_models.seeded import SEEDED
 
-BUILDERS = SEEDED | HUB
+__all__ = ["BUILDERS", "Sample", "build"]
+
+BUILDERS = SEEDED | FULL_SIZE | HUB
 
 
 def build(name: str, **sizes: int) -> Sample:

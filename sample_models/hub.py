@@ -98,7 +98,7 @@ class Adapter(nn.Module):
         update: Tensor = self.up(self.down(x))
         if self.magnitude is None:
             return result + update * self.scaling
-        delta = self.up(self.down(torch.eye(self.down.in_features))).T
+        delta = self.up(self.down(torch.eye(self.down.in_features, device=x.device))).T
         gain: Tensor = (self.magnitude / (self.base.weight + self.scaling * delta).norm(dim=1).detach()).view(1, -1)
         return result + ((gain - 1) * (result - self.base.bias) + gain * update * self.scaling)
 

@@ -53,7 +53,7 @@ class Classifier(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         tokens = self.stages(self.stem(image)).flatten(2).transpose(1, 2)
         count, width = tokens.shape[1:]
-        positions = (torch.arange(count)[:, None] * 1e-4 ** (torch.arange(width) / width)).sin()
+        positions = (torch.arange(count)[:, None] * 1e-4 ** (torch.arange(width) / width)).sin().to(image.device)
         logits: Tensor = self.head(self.blocks(tokens + positions).mean(1))
         return logits
 

@@ -24,7 +24,7 @@ def onednn_wins(monkeypatch):
 
     Returns the microseconds that each kernel is said to take, for a test to change.
     """
-    from frostfold.targets.cpu import tuning
+    from frostfold.targets import tuning
 
     costs = {"ATen": 100.0, "MKL packed": 100.0, "fused": 100.0}
 

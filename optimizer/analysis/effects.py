@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch.fx import Graph, Node
 
 from frostfold.analysis import ops
+from frostfold.analysis.shapes import doubtful_shapes
 from frostfold.nodes import ancestors, away_device, fake, is_tensor, nodes_in, results, symbols
 from frostfold.program import Program
 from frostfold.tensors import by_storage
@@ -99,6 +100,7 @@ class Effects:
     def _find_rigid(self) -> set[Node]:
         nodes = list(self._program.graph.nodes)
         rigid = {node for node in nodes if ops.depends_on_strides(node)} | self.under_mode
+        rigid.update(doubtful_shapes(self._program))
         rigid.update(node for node in nodes if any(map(has_data_dependent_size, (node, *node.all_input_nodes))))
         # Layouts are restored by a dense copy, so that copy must come before any slicing.
         sources = [source for node in rigid if ops.depends_on_strides(node) for source in node.all_input_nodes]

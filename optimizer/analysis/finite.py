@@ -8,11 +8,11 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from frostfold.analysis import ops
-from frostfold.nodes import arguments, aten, dtype, fake, is_getitem, is_tensor, packet
+from frostfold.nodes import arguments, aten, dtype, fake, is_getitem, is_static, is_tensor, operand, packet, shape
 
 # These give finite results for finite arguments.
 _SAFE = frozenset(
-    "add sub rsub mul neg addcmul abs cat stack pad constant_pad_nd roll flip repeat clone contiguous where "
+    "add sub rsub mul neg abs cat stack pad constant_pad_nd roll flip repeat clone contiguous where "
     "embedding index index_select gather linear matmul mm bmm addmm conv1d conv2d conv3d convolution sum "
     "conv_transpose1d conv_transpose2d conv_transpose3d _linear_pointwise _convolution_pointwise _mkl_linear "
     "_convolution_transpose_pointwise relu relu6 hardtanh clamp leaky_relu gelu silu sigmoid tanh hardswish "
@@ -21,23 +21,26 @@ _SAFE = frozenset(
     "upsample_bilinear2d pixel_shuffle channel_shuffle scaled_dot_product_attention".split()
 )
 _NORMS = ops.named("layer_norm rms_norm group_norm")
+_PRODUCTS = ops.named("mul mul_ matmul mm bmm")
+_BOUNDED = ops.named("sigmoid sigmoid_ hardsigmoid hardsigmoid_ tanh tanh_ softmax _softmax sin cos")
 _RELABELS = ops.TRUE_VIEWS | ops.RESHAPES
 
 
-def finite_values(graph: Graph, given: Iterable[Node]) -> set[Node]:
-    """All that follows from the `given` placeholders being finite and of ordinary magnitude."""
-    finite = set(given)
+def finite_values(graph: Graph, weights: Iterable[Node], inputs: Iterable[Node]) -> set[Node]:
+    """All that follows from these placeholders being finite and of ordinary magnitude."""
+    weights = set(weights)
+    finite = weights.union(inputs)
     for node in graph.nodes:
         if node.op != "call_function":
             continue
-        if _keeps_finite(node, finite):
+        if _keeps_finite(node, finite, weights):
             finite.add(node)
         elif any(len(view.users) > 1 or view.op == "placeholder" for view in ops.storage_of(*ops.written_inputs(node))):
             return set()  # it may spoil a value that others read
     return finite
 
 
-def _keeps_finite(node: Node, finite: set[Node]) -> bool:
+def _keeps_finite(node: Node, finite: set[Node], weights: set[Node]) -> bool:
     if is_tensor(node) and not (dtype(node).is_floating_point or dtype(node).is_complex):
         return True
     if not isinstance(node.target, OpOverload):
@@ -53,6 +56,13 @@ def _keeps_finite(node: Node, finite: set[Node]) -> bool:
         return False
     if is_tensor(node) and dtype(node).itemsize < 4:
         return False  # half precision overflows in ordinary use
+    if packet(node) is aten.mean:
+        sizes = shape(operand(node))
+        reduced = [sizes[dim] for dim in given.get("dim") or range(len(sizes))] if sizes else []
+        return is_static(reduced) and 0 not in reduced
+    if packet(node) in _PRODUCTS:  # powers of an activation soon overflow
+        factors = (leaf for leaf in leaves if is_tensor(leaf) and dtype(leaf).is_floating_point)
+        return sum(not _is_bounded(factor, weights) for factor in factors) < 2
     if packet(node) in _NORMS:
         return given["eps"] is None or given["eps"] > 0
     if packet(node) in (aten.div, aten.div_):
@@ -63,3 +73,10 @@ def _keeps_finite(node: Node, finite: set[Node]) -> bool:
         or packet(node) in ops.CASTS
         or (packet(node) in _RELABELS and node.target is not aten.view.dtype)
     )
+
+
+def _is_bounded(node: Node, weights: set[Node]) -> bool:
+    while packet(node) in _RELABELS:
+        node = operand(node)
+    squashes = str(node.target).startswith("mkldnn.") and arguments(node).get("attr") in ("sigmoid", "tanh")
+    return node in weights or packet(node) in _BOUNDED or squashes

@@ -66,6 +66,7 @@ _ALWAYS_FRESH = named(
 )
 _UNINITIALIZED = named("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _OUTSIDE_WORLD = named("from_file save _print _make_dep_token")
+_FALLIBLE = ("linalg_", "cholesky", "inverse", "index", "gather", "scatter", "take", "embedding", "one_hot")
 _SCALAR_FUNCTIONS = (torch.sym_int, torch.sym_float, torch.sym_ite, torch.sym_max, torch.sym_min, torch.sym_not, round)
 _SCALAR_MODULES = (operator.add.__module__, math.__name__)
 
@@ -157,6 +158,15 @@ def _writes_an_operand(graph: torch.fx.Graph) -> bool:
     return not set(placeholders(graph)).isdisjoint(storage_of(*targets))
 
 
+def may_fail_on_values(node: Node) -> bool:
+    """Such as an index out of range, a singular matrix, or an integer division by zero."""
+    name = getattr(packet(node), "__name__", "")
+    divides = (
+        name in ("div", "floor_divide", "remainder", "fmod") and is_tensor(node) and not dtype(node).is_floating_point
+    )
+    return divides or (name.startswith(_FALLIBLE) and name != "linalg_vector_norm")
+
+
 def reads_storage(node: Node) -> bool:
     if packet(node) is aten._assert_tensor_metadata:
         return arguments(node)["stride"] is not None
@@ -193,12 +203,12 @@ def aliased_inputs(node: Node) -> list[Node]:
     op = node.target
     if not isinstance(op, OpOverload):
         return []
+    if packet(node) is aten.type_as:  # torch asserts the dtype before every other cast
+        return [operand(node)]
     if packet(node) in CASTS and dtype(node) != dtype(operand(node)):
         return []
     if declared := _annotated_inputs(node, written_only=False):
         return declared
-    if packet(node) is aten.type_as:
-        return [operand(node)]
     if packet(node) is aten.einsum:
         return _tensor_inputs(node) if len(arguments(node)["tensors"]) == 1 else []
     if packet(node) in _UNDECLARED_ALIASES:

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import importlib
 import math
+import threading
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import torch
 from torch._export.serde import schema
 from torch._export.serde import serialize as torch_serde
 from torch._export.serde.union import _Union
+from torch.fx import Graph, GraphModule
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -21,10 +23,12 @@ from frostfold.archive import devices
 from frostfold.errors import UnusableInput
 from frostfold.fakes import Fakes
 from frostfold.nodes import away_device, placeholders
-from frostfold.program import Interface, Program, copy_module
+from frostfold.program import Interface, Program, Uncompiled, copy_module
 
 # Torch's own ops that exist only once their module is imported.
 _TORCH_LIBRARIES = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
+# Torch's deserializer registers itself in a global.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def decode(document: Any, *, in_place: bool = False) -> Program:
@@ -39,11 +43,7 @@ def decode(document: Any, *, in_place: bool = False) -> Program:
         name: ValueRanges(_bound(limits["min_val"], -int_oo), _bound(limits["max_val"], int_oo))
         for name, limits in document["range_constraints"].items()
     }
-    reader: Any = torch_serde.GraphModuleDeserializer()
-    # Layers repeat, and so do their shapes and stack traces.
-    reader.deserialize_tensor_meta = _remembering(reader.deserialize_tensor_meta, repr)
-    reader.deserialize_metadata = _remembering(reader.deserialize_metadata, lambda texts: tuple(texts.items()))
-    decoded = reader.deserialize(_parser(schema.GraphModule)(stored | {"module_call_graph": []}), {}, {}, None, ranges)
+    decoded, decoded_module = _deserialize(stored, ranges)
 
     root, *modules = stored["module_call_graph"]
     interface = Interface(
@@ -55,13 +55,41 @@ def decode(document: Any, *, in_place: bool = False) -> Program:
         namedtuple_fields=decoded.graph_module.meta.get("treespec_namedtuple_fields", {}),
         module_names=tuple(entry["fqn"] for entry in modules),
     )
-    module, _ = copy_module(decoded.graph_module)
+    module, _ = copy_module(decoded_module)
     inputs = dict(zip(placeholders(module.graph), decoded.signature.input_specs, strict=True))
     dialects = document.get("verifiers") or ["ATEN"]
     for node in (node for node in inputs if node.name in away):
         node.meta["custom"] = {devices.AWAY: away[node.name]}
     outputs = decoded.signature.output_specs
     return Program(module, inputs, outputs, {}, interface, Fakes(module.graph), dialects, home=home)
+
+
+def _deserialize(stored: Any, ranges: dict[str, Any]) -> tuple[Any, GraphModule]:
+    """Torch's result, and the graph. The deserializer is adjusted only to spare it repeated or needless work."""
+    reader: Any = torch_serde.GraphModuleDeserializer()
+    # Layers repeat, and so do their shapes and stack traces.
+    parse_meta = _remembering(_parser(schema.TensorMeta), repr)
+    reader.deserialize_tensor_meta = _remembering(reader.deserialize_tensor_meta, id)
+    reader.deserialize_metadata = _remembering(reader.deserialize_metadata, lambda texts: tuple(texts.items()))
+    parsed = _parser(schema.GraphModule)(
+        stored | {"module_call_graph": [], "graph": stored["graph"] | {"tensor_values": {}}}
+    )
+    parsed.graph.tensor_values = {name: parse_meta(meta) for name, meta in stored["graph"]["tensor_values"].items()}
+
+    decode_graph, found = reader.deserialize_graph, []
+
+    def decode_without_compiling(graph: Any) -> Any:
+        result = decode_graph(graph)
+        if graph is parsed.graph:
+            found.append(Uncompiled(reader.module, reader.graph))
+            reader.graph = Graph()
+        return result
+
+    reader.deserialize_graph = decode_without_compiling
+    with _ONE_AT_A_TIME:
+        decoded = reader.deserialize(parsed, {}, {}, None, ranges)
+    found[0].meta = decoded.graph_module.meta
+    return decoded, found[0]
 
 
 def encode_graph(program: Program) -> Any:
@@ -175,11 +203,15 @@ def _parser(kind: Any) -> Callable[[Any], Any]:
     if not issubclass(kind, _Union):
         return lambda data: kind(**{name: _parser(hints[name])(data[name]) for name in hints if name in data})
 
+    blanks = {name: vars(kind.create(**{name: False})) for name in hints if not name.startswith("_")}  # type: ignore[no-untyped-call]
+
     def parse_union(data: Any) -> Any:
         ((name, value),) = data.items()
-        if name not in hints:
+        if name not in blanks:
             raise UnusableInput(f"The program has a kind of value ({name}) that needs a newer torch.")
-        return kind.create(**{name: _parser(hints[name])(value)})  # type: ignore[no-untyped-call]
+        union = object.__new__(kind)
+        union.__dict__ = blanks[name] | {name: _parser(hints[name])(value)}
+        return union
 
     return parse_union
 

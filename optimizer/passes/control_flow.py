@@ -8,8 +8,9 @@ import torch
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
+from frostfold.analysis import ops
 from frostfold.analysis.constants import Constants
-from frostfold.analysis.effects import Effects, has_data_dependent_size, is_kept
+from frostfold.analysis.effects import KEPT, Effects, has_data_dependent_size, is_kept
 from frostfold.analysis.split import free_base
 from frostfold.evaluate import Evaluator
 from frostfold.journal import Journal
@@ -85,6 +86,8 @@ def _lift(program: Program, call: Node, body: GraphModule, constants: Constants,
     fixed = {inner for inner, source in outer.items() if is_tensor(source) and source in constants}
     scope = _as_program(program, body, fixed)
     lift_constants(scope, journal)
+    for node in filter(ops.may_fail_on_values, body.graph.nodes):
+        node.meta[KEPT] = True  # the branch may be there to keep it from running
     inside = Constants(scope, Effects(scope))
     read = (source for node in body.graph.nodes if node not in inside for source in node.all_input_nodes)
     bases = dict.fromkeys(free_base(source) for source in read if source in inside)

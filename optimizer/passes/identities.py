@@ -6,6 +6,7 @@ from torch.fx import Node
 from frostfold.analysis import ops
 from frostfold.analysis.dtypes import SureDtypes
 from frostfold.analysis.effects import is_kept, under_mode_switch
+from frostfold.analysis.shapes import doubtful_shapes
 from frostfold.journal import Journal
 from frostfold.nodes import arguments, aten, away_device, expression, fake, is_tensor, operand, packet, results, shape
 from frostfold.program import Program
@@ -16,7 +17,7 @@ _RELABELS = ops.named("alias detach detach_")
 
 def remove_identities(program: Program, journal: Journal) -> None:
     graph = program.graph
-    untouchable = under_mode_switch(graph)
+    untouchable, doubtful = under_mode_switch(graph), set(doubtful_shapes(program))
     metadata_is_fixed = not any(map(ops.changes_metadata, graph.nodes))
     sure = SureDtypes(program)
     sizes = {
@@ -32,7 +33,7 @@ def remove_identities(program: Program, journal: Journal) -> None:
         sure.add(node)
         if is_kept(node):
             continue
-        if node.target is aten.sym_size.int and expression(fake(node)) in sizes:
+        if node.target is aten.sym_size.int and expression(fake(node)) in sizes and node not in doubtful:
             # Reading a size from an intermediate value would keep that value alive.
             node.args, node.kwargs = sizes[expression(fake(node))], {}
         elif packet(node) is aten._assert_tensor_metadata:

@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects, has_data_dependent_size, is_kept, under_mode_switch
-from frostfold.nodes import ancestors, aten, dtype, expression, fake, is_tensor, nodes_in, operand, shape
+from frostfold.analysis.shapes import doubtful_shapes
+from frostfold.nodes import ancestors, aten, dtype, expression, fake, is_getitem, is_tensor, nodes_in, operand, shape
 from frostfold.program import Program
 from frostfold.rewrite.layouts import has_same_layout
 
@@ -53,7 +54,7 @@ def make_functional(program: Program) -> bool:
         return False
     changed = False
     position = {node: index for index, node in enumerate(nodes)}
-    untouchable = under_mode_switch(program.graph)
+    untouchable = under_mode_switch(program.graph).union(doubtful_shapes(program))
     for node in nodes:
         op = node.target
         if not isinstance(op, OpOverload) or not op._schema.is_mutable or is_kept(node) or node in untouchable:
@@ -98,6 +99,8 @@ def reuse_temporaries(program: Program, *, everywhere: bool) -> None:
         for node in position
         if (everywhere or _WAS_IN_PLACE in node.meta) and effects.is_stable(node)
         if isinstance(node.target, OpOverload) and _twin(node.target) and can_overwrite(node, operand(node), position)
+        # Autograd refuses a write to a piece of a split, if an input requires grad.
+        if not any(is_getitem(view) and ops.aliased_inputs(view) for view in ops.storage_of(operand(node)))
         # An output must not be a window onto a larger tensor.
         if node not in effects.returned or not ops.aliased_inputs(operand(node))
     ]

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map
 
+from frostfold.analysis.shapes import doubtful_shapes
 from frostfold.dimensions import Dimensions
 from frostfold.errors import InputRejected, UnusableInput, suggestion
 from frostfold.nodes import SYMBOLIC_SCALARS, example, fake, subgraphs
@@ -45,6 +46,11 @@ def pin(program: Program, values: dict[Any, int]) -> None:
         raise UnusableInput("--pin: the program's guards reject these sizes.")
     had_example = program.interface.example is not None or program.interface.stored_example
     sample = calling.unflatten_inputs(maker.resized(sizes), builtin_only=True) if had_example else None
+    if min(values.values()) < 2 and (doubtful := doubtful_shapes(program)):
+        raise UnusableInput(
+            f"--pin: at a size of 1, '{doubtful[0].name}' has another shape than the export recorded. "
+            "Export the model at that size instead."
+        )
     exact = {symbol: sympy.Integer(value) for symbol, value in values.items()}
     _substitute(program, program.module, exact, {symbol: sympy.Integer(size) for symbol, size in sizes.items()})
     ranges = {expr: limits for expr, limits in program.interface.ranges.items() if expr.xreplace(exact).free_symbols}

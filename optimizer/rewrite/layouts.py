@@ -49,6 +49,10 @@ def channels_last_order(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
+def is_channels_last(value: torch.Tensor) -> bool:
+    return value.dim() > 2 and is_in_order(value, channels_last_order(value.dim()))
+
+
 def ignores_input_layout(node: Node) -> bool:
     return (
         packet(node) in _SETS_LAYOUT
@@ -72,7 +76,7 @@ def restride(call: Callable[..., Node], node: Node, like: torch.Tensor) -> Node:
 
     if is_contiguous(like):
         return packed(node)
-    if like.dim() == 4 and is_in_order(like, channels_last_order(4)):
+    if like.dim() == 4 and is_channels_last(like):
         return packed(node, memory_format=torch.channels_last)
     order = outermost_first(geometry(like)[1])
     return call(aten.permute.default, packed(call(aten.permute.default, node, order)), inverse(order))

@@ -41,12 +41,19 @@ class Rewriter:
         self._root: Node = program.graph.output_node()
         self._staged: dict[Node, None] = {}
         self._limits: dict[Node, tuple[float, str]] = {}
+        #: Values whose strides follow those of an input, which the caller is free to choose.
+        self.callers_layouts = set(program.user_inputs)
         self._doubted: set[Node] = set()
         for node in program.graph.nodes:
-            self.sure_dtypes.add(node)
+            self._note(node)
             # `view` is `reshape` that fails on some strides, and rewrites change strides.
             if node.target in (aten.view.default, aten._unsafe_view.default) and self.effects.is_stable(node):
                 node.target, node.args, node.kwargs = aten.reshape.default, (*node.args, *node.kwargs.values()), {}
+
+    def _note(self, node: Node) -> None:
+        self.sure_dtypes.add(node)
+        if not self.callers_layouts.isdisjoint(node.all_input_nodes) and not layouts.ignores_input_layout(node):
+            self.callers_layouts.add(node)
 
     # Looking
 
@@ -97,7 +104,7 @@ class Rewriter:
         node.meta["val"] = value
         inherit_origin(node, self._root)
         self.constants.add(node)
-        self.sure_dtypes.add(node)
+        self._note(node)
         self._staged[node] = None
         return node
 
@@ -161,7 +168,8 @@ class Rewriter:
         for node in safety.new_constants(self._staged, self.constants):
             node.meta[PROMISED] = True
         for node, limit in self._limits.items():
-            node.meta[LIMIT] = min(limit, node.meta.get(LIMIT, limit))
+            if not node._erased:
+                node.meta[LIMIT] = min(limit, node.meta.get(LIMIT, limit))
         touched = list(self._staged)
         for old, new in replacements.items():
             users = [user for user in old.users if user not in self._staged]
@@ -238,5 +246,9 @@ class Rewriter:
         reaches_caller = reader.op == "output" or (
             reader in self.effects.returned and node in ops.aliased_inputs(reader)
         )
-        minds = self.effects.minds_layout(reader) or ops.loses_precision_by_layout(reader)
-        return minds or (reaches_caller and layouts.is_dense(before))
+        if self.effects.minds_layout(reader) or ops.loses_precision_by_layout(reader):
+            return True
+        if packet(reader) is aten.batch_norm:  # what it makes of an unusual layout is recorded wrongly
+            return not layouts.is_contiguous(before) and not layouts.is_channels_last(before)
+        # A returned view of an input or of state must stay one.
+        return reaches_caller and layouts.is_dense(before) and ops.view_base(node).op != "placeholder"

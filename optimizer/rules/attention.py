@@ -12,7 +12,7 @@ from frostfold.nodes import arguments, aten, dtype, is_static, is_tensor, operan
 from frostfold.rewrite import build
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.rewrite.rule import Refusal, Replacement, rule
-from frostfold.rules.layers import FLOATS
+from frostfold.rules.layers import FLOATS, LAYERS
 from frostfold.rules.masks import triangle
 from frostfold.rules.views import permutation
 
@@ -22,6 +22,10 @@ _SOFTMAXES = ops.named("softmax _softmax _safe_softmax")
 HIDDEN = -1e9
 # At or below this, adding a score changes nothing, so adding the value is the same as filling with it.
 _ABSORBING = -1e30
+_SWAMPS_HALF_PRECISION = -16.0
+# With fewer, the fused op on a CPU takes the row of a NaN query for a masked one.
+_KEYS_THAT_SHOW_A_NAN = 32
+_FARTHEST_PROJECTION = 16
 
 
 @dataclass
@@ -49,6 +53,8 @@ def _read_scores(g: Rewriter, node: Node, depth: int = 0) -> Scores | None:
     inner, scale = _without_scale(g, node)
     if (op if inner is node else g.private_op(inner)) in _PRODUCTS:
         return Scores(inner, scale)
+    if op is aten.baddbmm and (beta := arguments(node)["beta"]) in (0, 1) and g.is_constant(arguments(node)["alpha"]):
+        return Scores(node, arguments(node)["alpha"], [operand(node)] if beta else [])
     if depth > 3 or op not in (aten.add, aten.masked_fill, aten.where):
         return None
     given = arguments(node)
@@ -144,10 +150,9 @@ def recognize_attention(g: Rewriter, node: Node) -> Replacement:
         return None
     if sum(g.op(user) is not aten.full_like for user in softmax.users) > 1:
         raise Refusal("the attention weights are also used elsewhere")
-    (queries, query_scale), (keys, key_scale) = (
-        _without_scale(g, operand(scores.product)),
-        _untransposed(g, operand(scores.product, 1)),
-    )
+    first = int(g.op(scores.product) is aten.baddbmm)
+    queries, query_scale = _without_scale(g, operand(scores.product, first))
+    keys, key_scale = _untransposed(g, operand(scores.product, first + 1))
     if any(shape(value)[:-2] != shape(node)[:-2] for value in (queries, keys, values)) or not is_static(
         shape(node)[-1:]
     ):
@@ -158,6 +163,8 @@ def recognize_attention(g: Rewriter, node: Node) -> Replacement:
     if not scale > 0:
         return None
     mask = _additive_mask(g, scores)
+    if mask and dtype(node).itemsize < 4 and not _has_live_rows(g, mask, _SWAMPS_HALF_PRECISION):
+        raise Refusal("in half precision a mask over a whole row swamps its scores, and in the fused op it would not")
 
     def with_heads(value: Node) -> Node:
         sizes = (1,) * (rank(node) - rank(value)) + shape(value)
@@ -165,11 +172,30 @@ def recognize_attention(g: Rewriter, node: Node) -> Replacement:
 
     inputs = map(with_heads, filter(None, (queries, keys, values, mask)))
     result = build.reshape(g, g.call(aten.scaled_dot_product_attention.default, *inputs, scale=scale), shape(node))
-    if mask is None or guarded or g.op(softmax) is aten._safe_softmax or _has_live_rows(g, mask, -math.inf):
+    if guarded or g.op(softmax) is aten._safe_softmax:
         return result
-    # A query with every key masked gives NaN under softmax, but zero in the fused op. This term is NaN just there.
-    dead_rows = g.call(aten.mul.Tensor, g.call(aten.amax.default, mask, [-1], True), 0.0)
-    return g.call(aten.add.Tensor, result, dead_rows)
+    # Where softmax gives a row of NaN, the fused op may give zeros. Each of these terms is NaN in just those rows.
+    signs = []
+    if mask and not _has_live_rows(g, mask, -math.inf):
+        signs.append(g.call(aten.softmax.int, mask, -1))
+    has_many_keys = is_static(shape(keys)[-2:]) and shape(keys)[-2] >= _KEYS_THAT_SHOW_A_NAN
+    if not has_many_keys and _projected_from(g, queries) is not _projected_from(g, values):
+        signs.append(queries)
+    for sign in signs:
+        result = g.call(aten.add.Tensor, result, g.call(aten.sum.dim_IntList, sign, [-1], True), alpha=0)
+    return result
+
+
+def _projected_from(g: Rewriter, node: Node) -> Node:
+    """The input of the projection behind `node`. If queries and values share it, they share their NaNs too."""
+    for _ in range(_FARTHEST_PROJECTION):
+        sources = [source for source in node.all_input_nodes if not g.is_constant(source)]
+        if not g.op(node) or not sources:
+            break
+        if g.op(node) in LAYERS:
+            return sources[0]
+        node = sources[0]
+    return node
 
 
 RULES = (recognize_attention,)

@@ -14,9 +14,6 @@ from frostfold.rules.affine import AFFINES, read_affine
 from frostfold.rules.layers import LAYERS, Layer, read_layer
 from frostfold.rules.views import axis_before, is_reshape
 
-# A shift that cancels a large offset must come before the products, or their rounding swamps the result.
-_LARGEST_SHIFT = {torch.float64: 1e6, torch.float32: 100.0, torch.float16: 8.0, torch.bfloat16: 8.0}
-
 
 def scale_outputs(g: Rewriter, layer: Layer, scale: Node | None, shift: Node | None) -> Layer:
     """(W x + b) s + t = (s W) x + (b s + t)"""
@@ -77,9 +74,8 @@ def fold_into_following(g: Rewriter, node: Node) -> Replacement:
     if affine is None or not layers or len({layer.axis for layer in layers}) > 1:
         return None
     scale, shift = affine.vectors(g, shape(node)[layers[0].axis])
-    if shift:
-        reason = "the shift is so large that applying it later would lose precision"
-        g.require_within(shift, _LARGEST_SHIFT[dtype(node)], reason)
+    for layer in layers if shift else ():
+        layer.widened(g).require_precise_response(g, shift)  # type: ignore[arg-type]
     return {layer.node: _scale_inputs(g, layer, affine.input, scale, shift) for layer in layers}
 
 

@@ -41,7 +41,7 @@ def drop_copy(g: Rewriter, node: Node) -> Replacement:
         return None
     # A reshape makes its own copy where it needs one.
     only_reshaped = all(g.op(user) is aten.reshape for user in node.users) and len(node.users) == 1
-    is_idle = has_same_layout(fake(node), fake(source))
+    is_idle = has_same_layout(fake(node), fake(source)) and not (sets_layout and source in g.callers_layouts)
     return source if is_idle or (only_reshaped and node not in g.effects.returned) else None
 
 

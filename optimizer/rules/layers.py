@@ -19,6 +19,7 @@ LAYERS = ops.named("linear conv1d conv2d conv3d convolution _convolution") | _TR
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # A weight below this cannot move a result by a representable amount, whatever the activations are.
 _NEGLIGIBLE = 1e-12
+_LARGEST_SHIFT = {torch.float64: 1e6, torch.float32: 100.0, torch.float16: 8.0, torch.bfloat16: 4.0}
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,14 @@ class Layer:
         scaled = self.scale_weight(g, constant, outputs=False)
         return g.call(aten.sum.dim_IntList, scaled, list(range(1, rank(scaled))))
 
+    def require_precise_response(self, g: Rewriter, shift: Node) -> None:
+        """A shift may be there to cancel an offset. If it comes after the products, their rounding swamps the rest."""
+        reason = "the shift is so large that applying it later would lose precision"
+        terms = self.scale_weight(g, shift, outputs=False)
+        spread = g.call(aten.linalg_vector_norm.default, terms, 2, list(range(1, rank(terms))))
+        for constant in (shift, spread):
+            g.require_within(constant, _LARGEST_SHIFT[dtype(self.node)], reason)
+
     def build(self, g: Rewriter, *, checked: bool = True) -> Node:
         """The op, with these fields. A weight and bias that were computed in a wider dtype are rounded here.
 
@@ -114,7 +123,8 @@ def narrow(g: Rewriter, wide: Node, to: torch.dtype) -> Node:
     if limits.tiny > _NEGLIGIBLE and rank(wide) > 1:
         if (value := g.value(wide)) is None:
             raise Refusal(f"other weights could fold to values too small for {name}")
-        largest = value.flatten(1).abs().amax(1)
+        magnitudes = value.abs().reshape(*value.shape[:2], -1)
+        largest = torch.cat([magnitudes.amax((1, 2)), magnitudes.amax((0, 2))])  # of each channel, out and in
         if bool(((largest < limits.tiny) & (largest > _NEGLIGIBLE)).any()):
             raise Refusal(f"the folded weight is too small for {name}")
     return build.cast(g, wide, to)

@@ -1,6 +1,7 @@
 """Every way of writing a product with a constant matrix becomes `aten.linear`, on an input of any rank."""
 
 import math
+import re
 from dataclasses import replace
 
 from torch.fx import Node
@@ -38,7 +39,7 @@ def addmm_to_linear(g: Rewriter, node: Node) -> Replacement:
     """beta b + alpha x M = linear(x, alpha M^T, beta b). With beta = 0, b is not read, even if it is NaN."""
     given = arguments(node)
     bias, alpha, beta = given["self"], given["alpha"], given["beta"]
-    if node.target is not aten.addmm.default or not all(map(g.is_constant, (bias, alpha, beta))):
+    if node.target is not aten.addmm.default or not all(map(g.is_constant, (bias, alpha, beta))) or alpha == 0:
         return None
     matrix = _matrix(g, given["mat2"])
     if matrix is None or shape(bias)[-1:] != shape(node)[-1:] or fake(bias).numel() != shape(node)[-1]:
@@ -70,6 +71,23 @@ def absorb_reshapes(g: Rewriter, node: Node) -> Replacement:
     return {user: build.reshape(g, result, shape(user)) for user in users}
 
 
+@rule("recompose", (aten.einsum,), exact=False)
+def einsum_to_matmul(g: Rewriter, node: Node) -> Replacement:
+    """A product of two matrices, or of two batches of them, either of which may be transposed."""
+    given = arguments(node)
+    match = re.fullmatch(r"(\w*)(\w\w),(\w*)(\w\w)->\1(\w)(\w)", given["equation"].replace(" ", ""))
+    if match is None or match[3] not in ("", match[1]):
+        return None
+    batch, left, _, right, row, column = match.groups()
+    inner = left.replace(row, "")
+    if len({*batch, row, column, inner}) != len(batch) + 3 or len(inner) != 1 or set(right) != {inner, column}:
+        return None
+    first, second = given["tensors"]
+    first = first if left[0] == row else build.transpose(g, first)
+    second = second if right[0] == inner else build.transpose(g, second)
+    return g.call(aten.matmul.default, first, second) if shape(first)[-1] == shape(second)[-2] else None
+
+
 @rule("recompose", (aten.bmm,), exact=False)
 def bmm_to_matmul(g: Rewriter, node: Node) -> Replacement:
     """reshape(bmm(reshape(a), reshape(b))) is how `a @ b` is decomposed."""
@@ -83,4 +101,4 @@ def bmm_to_matmul(g: Rewriter, node: Node) -> Replacement:
     return {user: g.call(aten.matmul.default, *(build.reshape(g, f, (*batch, *shape(f)[-2:])) for f in factors))}
 
 
-RULES = (product_to_linear, addmm_to_linear, absorb_reshapes, bmm_to_matmul)
+RULES = (product_to_linear, addmm_to_linear, absorb_reshapes, einsum_to_matmul, bmm_to_matmul)

@@ -118,6 +118,8 @@ def absorb_scale_and_shift(g: Rewriter, node: Node) -> Replacement:
         return None
     if not g.is_constant(weight) or not g.is_constant(bias) or (affine.shifts and "bias" not in given):
         return None
+    if any(vector and dtype(vector) != dtype(node) for vector in (weight, bias)):
+        return None
     others = [source for source in node.all_input_nodes if source is not norm]
     is_plain = len(others) == 1 and (shape(others[0]), dtype(others[0])) == (tuple(sizes), dtype(node))
     if is_plain and g.op(node) is aten.mul and weight is None and bias is None and fake(others[0]).is_contiguous():

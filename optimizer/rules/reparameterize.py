@@ -61,6 +61,8 @@ def _compose(g: Rewriter, outer: Layer, inner: Layer) -> Layer:
     """B (A x + a) + b = (B A) x + (B a + b)"""
     if not outer.is_pointwise or inner.geometry.groups != 1:
         raise Refusal("only a linear layer or a 1x1 conv merges with an ungrouped layer before it")
+    if inner.bias:
+        outer.require_precise_response(g, inner.bias)
     sizes = shape(inner.weight)
     mixer = build.reshape(g, outer.weight, shape(outer.weight)[:2])
     product = g.call(aten.mm.default, mixer, build.reshape(g, inner.weight, (sizes[0], math.prod(sizes[1:]))))

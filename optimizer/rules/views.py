@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.nodes import Shape, arguments, aten, dtype, fake, is_static, operand, packet, rank, shape
+from frostfold.nodes import Shape, aten, dtype, fake, operand, packet, rank, shape
 from frostfold.rewrite import build
 from frostfold.rewrite.layouts import is_contiguous
 from frostfold.rewrite.rewriter import Rewriter
@@ -14,11 +14,6 @@ from frostfold.rewrite.rule import Replacement, rule
 
 
 def is_reshape(g: Rewriter, node: Node) -> bool:
-    if g.op(node) is aten.squeeze:
-        # Whether a dynamic dimension is squeezed is decided on each call.
-        sizes, dims = shape(operand(node)), arguments(node).get("dim")
-        dims = range(len(sizes)) if dims is None else [dims] if isinstance(dims, int) else dims
-        return not sizes or is_static(sizes[dim] for dim in dims)
     return g.op(node) in ops.RESHAPES and dtype(node) == dtype(operand(node))
 
 

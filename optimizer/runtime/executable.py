@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_unflatten
 from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects
 from frostfold.fusion.backends import callees_of_groups
-from frostfold.nodes import dtype, is_tensor
+from frostfold.nodes import fake, is_tensor
 from frostfold.program import Program
 from frostfold.runtime.calling import Calling
 from frostfold.runtime.codegen import Function, compile_graph
 from frostfold.targets.cpu import loading
+from frostfold.targets.cuda.replay import Replay, can_replay, is_on_gpu
 
 
 def _unbound(*inputs: Any) -> list[Any]:
@@ -43,6 +44,9 @@ class Executable:
         self._output_count = len(program.user_outputs())
         callees = callees_of_groups(program.graph)
         self._careful = self._ordinary = compile_graph(program.graph, program.user_inputs, _outputs(program), callees)
+        self._replayed_inputs = (
+            list(map(fake, program.user_inputs)) if is_on_gpu(program) and can_replay(program) else []
+        )
         self._sound: set[Node] = set()
         self._watched: list[int] = []
         if self._packings and loading.clamps_in(program):
@@ -61,7 +65,7 @@ class Executable:
             self._ordinary = compile_graph(program.graph, program.user_inputs, _outputs(program), callees)
             self._sound = sound
             inputs = enumerate(program.user_inputs)
-            self._watched = [index for index, node in inputs if is_tensor(node) and dtype(node).is_floating_point]
+            self._watched = [index for index, node in inputs if is_tensor(node)]
 
     def only_packs(self, weight: Node) -> bool:
         """Whether nothing reads the weight as it was given."""
@@ -77,10 +81,15 @@ class Executable:
                 values[node] = tensor
             if not is_first and node in self._sound and not loading.is_finite(tensor):
                 not_finite.add(node)
-        careful = self._careful(values)
-        ordinary = careful if not_finite else self._ordinary(values)
+        careful, ordinary = self._careful(values), self._ordinary(values)
+        if self._replayed_inputs:
+            ordinary = Replay(ordinary, self._replayed_inputs)
         self._bound = replace(
-            self._bound, values=values, not_finite=frozenset(not_finite), careful=careful, ordinary=ordinary
+            self._bound,
+            values=values,
+            not_finite=frozenset(not_finite),
+            careful=careful,
+            ordinary=careful if not_finite else ordinary,
         )
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

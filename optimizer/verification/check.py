@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from frostfold import structures
+from frostfold.analysis import ops
 from frostfold.errors import first_line
 from frostfold.nodes import dtype, is_tensor, walk
 from frostfold.options import StrPath
+from frostfold.placement import is_available
 from frostfold.program import Program
 from frostfold.report.records import Verification
 from frostfold.tensors import share_storage
@@ -35,13 +37,20 @@ def check(original: Program, candidate: Program, *, inputs: StrPath | None = Non
     judge = _Judge(0.0 if exact else _tolerance(original))
     try:
         _require_same_interface(original, candidate)
-        candidates = [Runner(candidate)]
+        device = _device_for(candidate)
+        candidates = [Runner(candidate, device)]
         if candidate.provenance.get("options", {}).get("target", "portable") != "portable":
-            candidates.append(Runner(candidate, as_loaded=True))
-        judge.run(Runner(original), candidates, cases)
+            candidates.append(Runner(candidate, device, as_loaded=True))
+        # Each device has its own random numbers.
+        is_random = any(map(ops.is_random, walk(original.graph)))
+        judge.run(Runner(original, device if is_random else _device_for(original)), candidates, cases)
     except _Mismatch as mismatch:
         return judge.verdict(str(mismatch))
     return judge.verdict(None)
+
+
+def _device_for(program: Program) -> str:
+    return program.home if is_available(program.home) else "cpu"
 
 
 def _tolerance(program: Program) -> float:
@@ -105,7 +114,7 @@ class _Judge:
                     torch.tensor(v, dtype=torch.float64 if isinstance(v, float) else None) for v in (one, other)
                 )
             if isinstance(one, Tensor):
-                one, other = one.to_dense(), other.to_dense()
+                one, other = one.to_dense().cpu(), other.to_dense().cpu()
                 if one.numel() <= _TINY:
                     self._tiny[name].append((one.flatten().clone(), other.flatten().clone()))
                 else:
@@ -138,4 +147,4 @@ def _scribble(expected: dict[str, Any], observed: list[dict[str, Any]]) -> None:
         ):
             for values in (expected, *observed):
                 with suppress(RuntimeError):  # an expanded tensor cannot be written
-                    values[name].add_(torch.ones_like(value))
+                    values[name].add_(torch.ones_like(values[name]))

@@ -1,6 +1,7 @@
 """Runs a program the way stock torch does, on its own copy of the state."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from frostfold.analysis.effects import Effects
+from frostfold.evaluate import full_precision
 from frostfold.nodes import placeholders, results
+from frostfold.placement import inputs_on_own_device, on_own_device
 from frostfold.program import Program, copy_module
 from frostfold.runtime.calling import Calling
 from frostfold.runtime.module import LoadedProgram
@@ -19,14 +22,15 @@ from frostfold.tensors import clone_together
 class Runner:
     """With `as_loaded`, it runs the way `frostfold.load` does instead."""
 
-    def __init__(self, program: Program, *, as_loaded: bool = False) -> None:
-        self._program = program = program.copy()
+    def __init__(self, program: Program, device: str, *, as_loaded: bool = False) -> None:
+        """`device` is the program's home, or the CPU, on which any program can stand in for itself."""
+        self._placed = replace(program, home=device)
+        self._program = program = on_own_device(self._placed.copy())
         volatile = Effects(program).volatile
         self._initial = {node: tensor for node, tensor in program.tensors.items() if node in volatile}
-        own = clone_together(self._initial)
-        program.tensors |= own
-        self._own = own
-        self.state = {program.weights[node]: tensor for node, tensor in own.items()} if own else {}
+        self._own = clone_together(self._initial)
+        program.tensors |= self._own
+        self.state = {name: self._own[node] for node, name in program.weights.items() if node in self._own}
         self.calling = Calling(program)
         self._run = self._as_loaded() if as_loaded else self._as_stock()
 
@@ -34,14 +38,17 @@ class Runner:
         """Everything that the call produced or could have changed, by a name fit for a message."""
         self.calling.check(inputs)
         tensors = clone_together({index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)})
-        inputs = [tensors.get(index, value) for index, value in enumerate(inputs)]
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(seed)
+        inputs = inputs_on_own_device(self._placed, [tensors.get(index, value) for index, value in enumerate(inputs)])
+        device = torch.device(self._placed.home)
+        gpus = [device.index or 0] if device.type == "cuda" else []
+        with torch.random.fork_rng(devices=gpus), full_precision(device):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(seed)
             outputs = self._run(inputs)
         names = [node.name for node in self._program.user_inputs]
         return (
             {f"output {index}": value for index, value in enumerate(outputs)}
-            | {f"input '{names[index]}' after the call": value for index, value in tensors.items()}
+            | {f"input '{names[index]}' after the call": inputs[index] for index in tensors}
             | {f"state '{name}'": value for name, value in self.state.items()}
         )
 

@@ -84,11 +84,11 @@ def hidden(length):
         lambda q, k: (q @ k.mT + torch.full((q.shape[2],) * 2, -math.inf).triu(1)).softmax(-1),
     ],
 )
-@pytest.mark.parametrize("dynamic", [None, [{2: Dim("length", max=64)}] * 3])
+@pytest.mark.parametrize("dynamic", [None, [{2: Dim("length", max=64)}] * 2])
 def test_attention_needs_no_mask(weights, dynamic, decomposed):
-    model = Model(lambda m, q, k, v: (weights(q, k) @ v).sin())
-    calls = dynamic and [heads(length) for length in (1, 2, 9)]
-    report = optimized(model, *heads(), dynamic=dynamic, calls=calls, decomposed=decomposed)
+    model = Model(lambda m, q, k: (weights(q, k) @ q).sin())
+    calls = dynamic and [heads(length)[:2] for length in (1, 2, 9)]
+    report = optimized(model, *heads()[:2], dynamic=dynamic, calls=calls, decomposed=decomposed)
     assert ops(report) == {ATTENTION: 1, "sin": 1}
 
 

@@ -53,5 +53,6 @@ def test_calls_from_several_threads(tmp_path, onednn_wins):
     frostfold.optimize(sample.export(), tmp_path / "out.pt2", target="cpu", verify=False)
     module, images = frostfold.load(tmp_path / "out.pt2"), [randn(1 + n % 3, 3, 32, 32) for n in range(24)]
     with ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(frostfold.load, [tmp_path / "out.pt2"] * 8))) == 8
         outputs = list(pool.map(lambda image: module(image=image), images))
     torch.testing.assert_close(outputs, [sample.module(image).detach() for image in images])

@@ -7,7 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
-from frostfold.targets.cpu import tuning
+from frostfold.targets import tuning
 from tests.support import Model, batch_norm, conv, cube, export, ops, optimized, parameter, randn, trained
 
 LINEAR, CONV = "mkldnn._linear_pointwise", "mkldnn._convolution_pointwise"
@@ -178,7 +178,7 @@ def test_a_decoder_block(lowered):
     )
     calls = [(randn(2, length, 8), torch.randint(2, (2, length))) for length in (1, 5, 9)]
     report = lowered(model, *calls[1], dynamic=[{1: Dim("n")}] * 2, calls=calls)
-    assert report.rule_counts.items() >= {"cpu-rotary": 2, "cpu-rms-norm": 3, "cpu-mask": 1}.items()
+    assert report.rule_counts.items() >= {"short-rotary": 2, "cpu-rms-norm": 3, "shared-mask": 1}.items()
 
 
 def test_long_attention_runs_by_head(lowered):

@@ -12,7 +12,7 @@ from frostfold.nodes import arguments, aten, dtype, fake, is_static, shape
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.rewrite.rule import Replacement, Rule
 from frostfold.targets.cpu.kernels import PLAIN, mkldnn
-from frostfold.targets.cpu.tuning import Tuner
+from frostfold.targets.tuning import Tuner
 
 NAME = "cpu-attention"
 _BY_HEAD, _FUSED = "by head", "fused"

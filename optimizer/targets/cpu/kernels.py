@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from frostfold.rules.layers import Geometry
+from frostfold.sizes import MIB
 from frostfold.tensors import channels_last
 
 mkldnn: Any = torch.ops.mkldnn
@@ -23,6 +24,9 @@ ATEN = "ATen"
 ONEDNN, ONEDNN_TRANSPOSED, ONEDNN_PACKED = "oneDNN", "oneDNN transposed", "oneDNN packed"
 MKL_PACKED = "MKL packed"
 AS_PRODUCT, AS_PRODUCT_PACKED = "oneDNN product", "oneDNN product packed"
+
+# In a network a layer's weights have left the inner caches by the next call, so each kernel cycles through copies.
+_COLD_BYTES, _MOST_COPIES = 4 * MIB, 4
 
 #: Makes a kernel from a weight, doing first whatever is done only once.
 Candidate = Callable[[Tensor], Callable[[], Any]]
@@ -86,12 +90,15 @@ def pack_linear(weight: Tensor, rows: int, is_dynamic: bool) -> Tensor:
 
 def pack_for_mkl(weight: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     """MKL's op also wants the original weight, but at the packed number of rows it reads only its shape."""
-    return mkl._mkl_reorder_linear_weight(weight.contiguous(), rows), weight.new_zeros(()).expand(weight.shape)
+    return mkl._mkl_reorder_linear_weight(weight.contiguous(), rows), weight.new_full((), math.nan).expand(weight.shape)
 
 
-def candidates(problem: Problem) -> dict[str, Candidate]:
+def calls_to_time(problem: Problem) -> dict[str, list[Callable[[], Any]]]:
     x = torch.ones(problem.input)
-    return _linear_candidates(problem, x) if x.dim() == 2 else _conv_candidates(problem, x)
+    count = min(_MOST_COPIES, math.ceil(_COLD_BYTES / 4 / math.prod(problem.weight)))
+    weights = [torch.full(problem.weight, 0.01) for _ in range(count)]
+    found = _linear_candidates(problem, x) if x.dim() == 2 else _conv_candidates(problem, x)
+    return {name: list(map(candidate, weights)) for name, candidate in found.items()}
 
 
 def _linear_candidates(problem: Problem, x: Tensor) -> dict[str, Candidate]:

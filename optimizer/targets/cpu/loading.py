@@ -124,7 +124,11 @@ def _keep_freed_memory() -> None:
 
 
 def is_ordinary(value: Tensor) -> bool:
-    return float(torch.linalg.vector_norm(value)) < _LARGEST_ORDINARY if value.is_floating_point() else True
+    return (
+        float(torch.linalg.vector_norm(value)) < _LARGEST_ORDINARY
+        if value.is_floating_point() or value.is_complex()
+        else True
+    )
 
 
 def is_finite(weight: Tensor) -> bool:
@@ -150,7 +154,7 @@ def clamps_in(program: Program) -> dict[Node, tuple[Any, ...]]:
 
 def fuse_clamps(program: Program, sound: Iterable[Node]) -> bool:
     """Fuse the activations that would hide a NaN, where none can arise from `sound` weights and ordinary inputs."""
-    finite = finite_values(program.graph, [*sound, *program.user_inputs])
+    finite = finite_values(program.graph, sound, program.user_inputs)
     changed = False
     for node, clamp in clamps_in(program).items():
         kernel = operand(node)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from frostfold.analysis import ops
 from frostfold.nodes import aten, dtype, example_shape, fake, inherit_origin, is_static, operand, rank, shape
 from frostfold.report.records import KernelChoice
 from frostfold.rewrite import build
-from frostfold.rewrite.layouts import channels_last_order, inverse, is_contiguous, is_in_order
+from frostfold.rewrite.layouts import channels_last_order, inverse, is_channels_last, is_contiguous, is_in_order
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.rewrite.rule import Refusal, Replacement, Rule
 from frostfold.rules import siblings
@@ -20,7 +21,7 @@ from frostfold.rules.layers import LAYERS, Geometry, Layer, read_layer
 from frostfold.targets.cpu import kernels
 from frostfold.targets.cpu.epilogues import CONVS, has_epilogue
 from frostfold.targets.cpu.kernels import PLAIN, Problem, mkldnn
-from frostfold.targets.cpu.tuning import Timings, Tuner
+from frostfold.targets.tuning import Timings, Tuner
 from frostfold.tensors import channels_last
 
 NAME = "cpu-kernel"
@@ -79,7 +80,7 @@ def _problems(layer: Layer, channels: int | None = None) -> list[Problem]:
 
 def _choose(tuner: Tuner, problems: list[Problem]) -> _Choice:
     """What the file holds must not lose to ATen under stock torch. Of those, the best in both uses together wins."""
-    measured = [timings for problem in problems if (timings := tuner.timings(problem))]
+    measured = [t for each in problems if (t := tuner.measure(repr(each), partial(kernels.calls_to_time, each)))]
     if not measured:
         return _Choice(kernels.ATEN, kernels.ATEN, {})
     # Each size has an equal say, at the scale of the example's.
@@ -154,7 +155,7 @@ class Lowering:
             if not g.fits(result):  # a shared weight keeps the layout that its other readers need
                 choice = replace(choice, stored=kernels.ONEDNN)
                 result = _emit(g, layer, choice.stored, relayout=False)
-        elif choice.loaded != kernels.ATEN:
+        elif choice.loaded != kernels.ATEN and (layer.bias is None or is_contiguous(fake(layer.bias))):
             node.meta["custom"] = node.meta.get("custom", {}) | {AT_LOAD: choice.loaded}
         self._chosen[node] = (str(problems[0]), choice)
         return result
@@ -188,7 +189,7 @@ def _emit(g: Rewriter, layer: Layer, kernel: str, *, relayout: bool) -> Node:
     if len(layer.kernel) == 1:
         source, weight = (g.call(aten.unsqueeze.default, value, 2) for value in (source, weight))
     layout, geometry = channels_last(rank(source)), _as_2d(layer.geometry)
-    if not is_in_order(fake(source), channels_last_order(rank(source))):
+    if not is_channels_last(fake(source)):
         source = g.call(aten.contiguous.default, source, memory_format=layout)
     weight = g.call(aten.clone.default, weight, memory_format=layout) if relayout else _dense(g, weight)
     result = g.call(kernels.conv_op(geometry), source, weight, bias, *kernels.conv_arguments(geometry), *PLAIN)

@@ -1,32 +1,18 @@
 """Fewer and cheaper calls between the matrix products."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.nodes import arguments, aten, dtype, is_getitem, is_static, is_tensor, operand, rank, shape
+from frostfold.nodes import arguments, aten, dtype, is_static, operand, shape
 from frostfold.rewrite import build
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.rewrite.rule import Replacement, rule
 from frostfold.rules.cleanup import zero_padding
 from frostfold.rules.layers import read_layer
-
-
-@rule("cpu-mask", (aten.scaled_dot_product_attention,), exact=True)
-def convert_mask_once(g: Rewriter, node: Node) -> Replacement:
-    """Attention turns a boolean mask into an additive one on every call. Layers can share that work."""
-    given = arguments(node)
-    mask = given["attn_mask"]
-    if mask is None or dtype(mask) != torch.bool or mask not in g.sure_dtypes or len(mask.users) < 2:
-        return None
-    additive = g.call(aten.where.self, mask, *(build.full(g, [], value, like=node) for value in (0.0, -math.inf)))
-    readers = [user for user in mask.users if g.op(user) is g.op(node) and dtype(user) == dtype(node)]
-    if not g.effects.returned.isdisjoint(readers):
-        return None
-    return {reader: g.call_by_name(reader.target, arguments(reader) | {"attn_mask": additive}) for reader in readers}
 
 
 @rule("cpu-rms-norm", (aten.rms_norm,), exact=False)
@@ -41,7 +27,9 @@ def rms_norm_by_length(g: Rewriter, node: Node) -> Replacement:
     divisor = g.call(aten.hypot.default, length, build.full(g, [], math.sqrt(sizes[0] * epsilon), like=node))
     gain = math.sqrt(sizes[0])
     return build.multiply(
-        g, g.call(aten.div.Tensor, source, divisor), build.multiply(g, weight, gain) if weight else gain
+        g,
+        g.call(aten.div.Tensor, source, divisor),
+        build.multiply(g, build.cast(g, weight, dtype(node)), gain) if weight else gain,
     )
 
 
@@ -65,88 +53,4 @@ def crop_instead_of_padding(g: Rewriter, node: Node) -> Replacement:
     return result
 
 
-@dataclass(frozen=True)
-class _Rotation:
-    node: Node
-    input: Node
-    cos: Node
-    sin: Node
-
-
-def _is_half(g: Rewriter, node: Node, whole: Node, index: int) -> bool:
-    half = shape(whole)[-1] // 2
-    if not g.private_op(node) or shape(node) != (*shape(whole)[:-1], half):
-        return False
-    if is_getitem(node):
-        pieces = operand(node)
-        return g.op(pieces) in (aten.chunk, aten.split, aten.split_with_sizes) and (
-            operand(pieces),
-            node.args[1],
-            len(pieces.meta["val"]),
-        ) == (whole, index, 2)
-    given = arguments(node) if g.op(node) is aten.slice else {}
-    return given.get("self") is whole and given["step"] == 1 and (given["start"] or 0) == index * half
-
-
-def _read_rotation(g: Rewriter, node: Node) -> _Rotation | None:
-    """x cos + cat(-x2, x1) sin, where x1 and x2 are the halves of x."""
-    if g.op(node) is not aten.add or node.kwargs or len(node.all_input_nodes) != 2:
-        return None
-    direct, turned = node.all_input_nodes
-    if any(g.private_op(term) is not aten.mul or not all(map(is_tensor, term.args)) for term in (direct, turned)):
-        return None
-    (source, cos), (swapped, sin) = ((operand(term), operand(term, 1)) for term in (direct, turned))
-    if g.private_op(swapped) is not aten.cat or not shape(source) == shape(swapped) == shape(node):
-        return None
-    halves, width = arguments(swapped)["tensors"], shape(source)[-1]
-    if len(halves) != 2 or not is_static([width]) or width % 2 or shape(sin)[-1:] != (width,):
-        return None
-    if {dtype(value) for value in (source, cos, sin)} != {torch.float32} or g.private_op(halves[0]) is not aten.neg:
-        return None
-    is_turn = _is_half(g, operand(halves[0]), source, 1) and _is_half(g, halves[1], source, 0)
-    return _Rotation(node, source, cos, sin) if is_turn else None
-
-
-def _rotate(g: Rewriter, source: Node, like: _Rotation) -> Node:
-    half = shape(source)[-1] // 2
-    signs = g.call(aten.cat.default, [build.full(g, [half], sign, like=source) for sign in (-1.0, 1.0)])
-    swapped = g.call(aten.roll.default, source, [half], [-1])
-    return g.call(
-        aten.addcmul.default, build.multiply(g, source, like.cos), swapped, build.multiply(g, like.sin, signs)
-    )
-
-
-def _rotation_of(g: Rewriter, value: Node) -> _Rotation | None:
-    found = (_read_rotation(g, reader) for user in value.users for reader in user.users)
-    return next((rotation for rotation in found if rotation and rotation.input is value), None)
-
-
-@rule("cpu-rotary", (aten.add,), exact=False)
-def shorten_rotary(g: Rewriter, node: Node) -> Replacement:
-    """Seven ops become three. Queries and keys that lie side by side are rotated together."""
-    first = _read_rotation(g, node)
-    if first is None:
-        return None
-    pieces = operand(first.input) if is_getitem(first.input) and first.input.args[1] == 0 else None
-    if pieces and g.op(pieces) is aten.split_with_sizes and node not in g.effects.returned:
-        whole, sizes, dim = arguments(pieces).values()
-        from_end = rank(whole) - dim % rank(whole)
-        items = {user.args[1]: user for user in pieces.users}
-        second = _rotation_of(g, items[1]) if 1 in items else None
-        is_shared = all(rank(table) < from_end or shape(table)[-from_end] == 1 for table in (first.cos, first.sin))
-        if (
-            second
-            and (second.cos, second.sin) == (first.cos, first.sin)
-            and is_shared
-            and from_end > 1
-            and is_static(sizes)
-        ):
-            both, *rest = build.split(g, whole, [sum(sizes[:2]), *sizes[2:]], dim)
-            rotated = build.split(g, _rotate(g, both, first), sizes[:2], dim)
-            others = {items[index]: piece for index, piece in enumerate(rest, 2) if index in items}
-            if g.effects.returned.isdisjoint([second.node, *others]):
-                return {node: rotated[0], second.node: rotated[1]} | others
-    return _rotate(g, first.input, first)
-
-
-RULES = (convert_mask_once, rms_norm_by_length, shorten_rotary, crop_instead_of_padding)
+RULES = (rms_norm_by_length, crop_instead_of_padding)

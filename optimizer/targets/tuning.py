@@ -15,21 +15,15 @@ from typing import Any
 import platformdirs
 import torch
 
-from frostfold.sizes import MIB
-from frostfold.targets.cpu import kernels
-from frostfold.targets.cpu.kernels import Problem
-
 #: Microseconds for one call of each kernel.
 Timings = dict[str, float]
 
 _SECONDS_IN_ALL, _SECONDS_EACH = 60.0, 0.12
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
-# In a network a layer's weights have left the inner caches by the next call, so each kernel cycles through copies.
-_COLD_BYTES, _MOST_COPIES = 4 * MIB, 4
 _CACHE_FORMAT = 1
 
 
-def _cache_path() -> Path:
+def _cache_path(device: str) -> Path:
     cpuinfo = Path("/proc/cpuinfo")
     models = (
         {line for line in cpuinfo.read_text().splitlines() if line.startswith(("model", "CPU part"))}
@@ -37,7 +31,9 @@ def _cache_path() -> Path:
         else ()
     )
     machine = (sorted(models), platform.processor(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads())
-    digest = hashlib.sha256(repr((_CACHE_FORMAT, machine)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(
+        repr((_CACHE_FORMAT, machine if device == "cpu" else torch.cuda.get_device_name(device))).encode()
+    ).hexdigest()[:16]
     folder = Path(os.environ.get("FROSTFOLD_CACHE") or platformdirs.user_cache_dir("frostfold"))
     return folder / f"kernels-{torch.__version__}-{digest}.json"
 
@@ -62,25 +58,16 @@ def race(kernels_: Mapping[str, list[Callable[[], Any]]]) -> Timings:
 
 
 class Tuner:
-    def __init__(self, progress: Callable[[str], None]) -> None:
+    def __init__(self, progress: Callable[[str], None], device: str = "cpu") -> None:
         self._progress = progress
-        self._path = _cache_path()
+        self._path = _cache_path(device)
         self._known: dict[str, Timings] = {}
         with suppress(OSError, ValueError):
             self._known = dict(json.loads(self._path.read_text()))
         self._spent = 0.0
 
-    def timings(self, problem: Problem) -> Timings | None:
-        """None once the time for measuring is used up."""
-
-        def set_up() -> dict[str, list[Callable[[], Any]]]:
-            count = min(_MOST_COPIES, math.ceil(_COLD_BYTES / 4 / math.prod(problem.weight)))
-            weights = [torch.full(problem.weight, 0.01) for _ in range(count)]
-            return {name: list(map(candidate, weights)) for name, candidate in kernels.candidates(problem).items()}
-
-        return self.measure(repr(problem), set_up)
-
     def measure(self, key: str, set_up: Callable[[], Mapping[str, list[Callable[[], Any]]]]) -> Timings | None:
+        """`set_up` gives, for each kernel, the calls to time. None once the time for measuring is used up."""
         if key not in self._known and self._spent < _SECONDS_IN_ALL:
             if not self._spent:
                 self._progress("Timing kernels")

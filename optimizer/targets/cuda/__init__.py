@@ -1,0 +1,43 @@
+"""`--target cuda`: a CUDA program from any export, with merged layers and, where they measure faster, fused convs."""
+
+from collections.abc import Callable
+
+from frostfold import rules
+from frostfold.errors import UnusableInput
+from frostfold.nodes import walk
+from frostfold.placement import is_available
+from frostfold.program import Program
+from frostfold.report.records import KernelChoice
+from frostfold.rewrite.driver import run_to_fixed_point
+from frostfold.rewrite.rewriter import Rewriter
+from frostfold.rewrite.rule import Rule
+from frostfold.targets import around_attention
+from frostfold.targets.cuda import convs
+from frostfold.targets.tuning import Tuner
+
+NAMES = (convs.NAME,)
+_CPU_ONLY = ("mkldnn", "_for_cpu")
+
+
+class Target:
+    def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
+        self._device = "cuda:0" if program.home == "cpu" else program.home
+        self._tuner = Tuner(progress, self._device) if is_available(self._device) else None
+
+    def stages(self) -> list[tuple[Rule, ...]]:
+        return [rules.MERGES, around_attention.RULES]
+
+    def lower(self, rewriter: Rewriter) -> list[KernelChoice]:
+        for node in walk(rewriter.program.graph):
+            is_cpu_autocast = "autocast" in str(node.target) and node.args[0] == "cpu"
+            if is_cpu_autocast or any(mark in str(node.target) for mark in _CPU_ONLY):
+                raise UnusableInput(
+                    f"--target cuda: {node.target} works only on the CPU. Start from the original export."
+                )
+        rewriter.program.home = self._device
+        if self._tuner is None:
+            return []
+        lowering = convs.Lowering(rewriter, self._tuner, self._device)
+        run_to_fixed_point(rewriter, (*rules.CLEANUP, lowering.rule))
+        self._tuner.save()
+        return lowering.choices()

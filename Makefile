@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-hub test-wheel test-browser readme fuzz lint format bench clean
+.PHONY: demo test test-hub test-wheel test-browser readme fuzz lint format bench test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -28,12 +28,9 @@ PROGRAMS ?= 20000
 fuzz: .venv/.dev
 	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py
 
-lint: .venv/.dev
+lint: .venv/.dev build/packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p build/typecheck
-	ln -sfn ../../optimizer build/typecheck/frostfold
-	ln -sfn ../../cli build/typecheck/frostfold_cli
 	$(BIN)/mypy
 
 format: .venv/.dev
@@ -43,6 +40,20 @@ format: .venv/.dev
 bench: .venv/.bench
 	$(QUIET) $(BIN)/python -m benchmarks.race --save build/bench/speedups.json $(ARGS)
 	$(BIN)/python -m benchmarks.chart build/bench/speedups.json build/bench/speedups.svg
+
+# These use the machine's own Python and torch, and install nothing.
+IN_PLACE := PYTHONPATH=build/packages:$$PYTHONPATH
+
+test-gpu: build/packages
+	$(IN_PLACE) $(PYTHON) -m pytest -q -m gpu tests/gpu
+
+bench-gpu: build/packages
+	$(IN_PLACE) $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+build/packages:
+	mkdir -p $@
+	ln -sfn ../../optimizer $@/frostfold
+	ln -sfn ../../cli $@/frostfold_cli
 
 clean:
 	rm -rf build

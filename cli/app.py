@@ -1,5 +1,6 @@
 """Assembles the commands."""
 
+import gc
 import sys
 import traceback
 from typing import Annotated
@@ -12,6 +13,7 @@ from frostfold_cli.check import check
 from frostfold_cli.diff import diff
 from frostfold_cli.inspect import inspect
 from frostfold_cli.optimize import optimize
+from frostfold_cli.split import split
 from frostfold_cli.terminal import UNUSABLE
 from frostfold_cli.verify import verify
 
@@ -21,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (optimize, inspect, verify, diff, check, bench):
+for command in (optimize, inspect, verify, diff, check, bench, split):
     app.command()(command)
 
 
@@ -50,6 +52,8 @@ def root(
 
 
 def main() -> None:
+    # Importing torch and building graphs make millions of objects that all stay alive, and each collection scans them.
+    gc.set_threshold(1_000_000)
     try:
         app()
     except Exception:
@@ -57,3 +61,5 @@ def main() -> None:
         traceback.print_exc()
         print("frostfold: this is a bug in frostfold. Nothing was written.", file=sys.stderr)
         sys.exit(UNUSABLE)
+    finally:
+        gc.freeze()  # and so would the last one, at exit

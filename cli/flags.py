@@ -27,7 +27,12 @@ Inputs = Annotated[
     Path | None,
     Option(metavar="FILE|DIR", help="Your own inputs: a safetensors file keyed by input name, or a folder of them."),
 ]
-Target = Annotated[str, one_of("portable", "cpu", help="Whose kernels the program may use.")]
+Target = Annotated[str, one_of("portable", "cpu", "cuda", help="Whose kernels the program may use.")]
+Device = Annotated[str, Option(metavar="cpu|cuda[:N]", help="Where constants are evaluated.")]
+Checkpoint = Annotated[
+    Path | None, Option(metavar="FILE|DIR", help="Use these safetensors weights instead of the stored ones.")
+]
+NoVerify = Annotated[bool, Option("--no-verify", help="Do not compare the result with the original.")]
 Exact = Annotated[bool, Option("--exact", help="Keep only rewrites whose results are bit-identical.")]
 Skip = Annotated[list[str] | None, Option(metavar="RULE", help="Turn a rule off. Repeatable.")]
 Keep = Annotated[

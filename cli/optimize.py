@@ -10,6 +10,8 @@ from frostfold_cli import flags, reports
 from frostfold_cli.terminal import running, show, show_json, warn
 from frostfold_cli.views import results
 
+STEPS = ("Reading", "Rewriting", "Folding", "Verifying")
+
 
 def optimize(
     model: flags.Model,
@@ -17,19 +19,23 @@ def optimize(
         Path | None, Option("-o", "--output", metavar="OUT.pt2", help="[default: MODEL.frozen.pt2]")
     ] = None,
     target: flags.Target = "portable",
-    device: Annotated[str, Option(metavar="cpu|cuda[:N]", help="Where constants are evaluated.")] = "cpu",
+    device: flags.Device = "cpu",
     weights: Annotated[
         str,
         flags.one_of("both", "embedded", "external", help="Store weights in the .pt2, in a .safetensors, or in both."),
     ] = "both",
+    checkpoint: flags.Checkpoint = None,
     exact: flags.Exact = False,
     skip: flags.Skip = None,
     keep: flags.Keep = None,
     max_growth: flags.MaxGrowth = None,
     pin: flags.Pin = None,
+    fuse: Annotated[
+        list[str] | None, Option(metavar="KIND=OP,OP", help="Gather these ops into groups of a kind. Repeatable.")
+    ] = None,
     imports: flags.Imports = None,
     inputs: flags.Inputs = None,
-    no_verify: Annotated[bool, Option("--no-verify", help="Do not compare the result with the original.")] = False,
+    no_verify: flags.NoVerify = False,
     report_paths: flags.Reports = None,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
@@ -43,7 +49,7 @@ def optimize(
       frostfold optimize model.pt2 --report report.html --report report.md
       frostfold optimize model.pt2 --keep 'classifier.*' --pin input_ids.0=1
     """
-    with running(as_json, quiet, ("Reading", "Rewriting", "Folding", "Verifying")) as progress:
+    with running(as_json, quiet, STEPS) as progress:
         reports.require_paths(report_paths)
         report = frostfold.optimize(
             model,
@@ -51,17 +57,23 @@ def optimize(
             target=target,
             device=device,
             weights=weights,
+            checkpoint=checkpoint,
             exact=exact,
             skip=skip,
             keep=keep,
             max_growth=max_growth,
             pin=pin,
+            fuse=fuse,
             imports=imports,
             inputs=inputs,
             verify=not no_verify,
             progress=progress,
         ).report
         written = reports.write_all(report, report_paths, model)
+    present(report, written, as_json, quiet)
+
+
+def present(report: frostfold.Report, written: dict[str, int], as_json: bool, quiet: bool) -> None:
     if as_json:
         show_json(report)
     elif quiet:

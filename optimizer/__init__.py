@@ -33,7 +33,10 @@ from frostfold.version import VERSION as __version__
 if TYPE_CHECKING:
     from frostfold.api import Result, optimize, preview, verify
     from frostfold.explain import why
+    from frostfold.freezing import FrozenModule, freeze
+    from frostfold.fusion.api import fuse
     from frostfold.gates import check
+    from frostfold.halves import Halves, split
     from frostfold.report.difference import diff
     from frostfold.runtime.module import load
     from frostfold.timing import bench
@@ -44,6 +47,11 @@ _HOMES = dict.fromkeys(("Result", "optimize", "preview", "verify"), "api") | {
     "check": "gates",
     "diff": "report.difference",
     "why": "explain",
+    "split": "halves",
+    "Halves": "halves",
+    "freeze": "freezing",
+    "FrozenModule": "freezing",
+    "fuse": "fusion.api",
 }
 
 __all__ = [
@@ -56,6 +64,8 @@ __all__ = [
     "Finding",
     "FoldedValue",
     "FrostfoldError",
+    "FrozenModule",
+    "Halves",
     "InputRejected",
     "Inspection",
     "Line",
@@ -72,12 +82,15 @@ __all__ = [
     "diff",
     "digest",
     "format_size",
+    "freeze",
+    "fuse",
     "inspect",
     "load",
     "optimize",
     "preview",
     "recipes",
     "require_report_path",
+    "split",
     "to_json",
     "verify",
     "why",

@@ -17,10 +17,11 @@ from frostfold.evaluate import require_device
 from frostfold.exported import from_exported, to_exported
 from frostfold.imports import import_modules
 from frostfold.journal import Journal
-from frostfold.options import Options, StrPath
+from frostfold.options import Options, StrPath, as_tuple
 from frostfold.planning import Plan, plan, require_known_rules
 from frostfold.program import Program
 from frostfold.repair import in_memory, until_verified
+from frostfold.report.files import require_report_path, write_report
 from frostfold.report.records import Report, Verification
 from frostfold.verification.check import check
 
@@ -37,12 +38,21 @@ class Result:
         return to_exported(self._open())
 
 
-def optimize(source: Source, output: StrPath | None = None, **options: Any) -> Result:
+def optimize(source: Source, output: StrPath | None = None, *, report: Any = (), **options: Any) -> Result:
     """Fold and rewrite a program, and verify the result. Without `output`, nothing is written.
 
     Options have the names of the command's flags. Raises `UnusableInput` or `VerificationFailed`.
     """
-    chosen = prepare(options)
+    report_paths = list(map(Path, as_tuple(report)))
+    for path in report_paths:
+        require_report_path(path)
+    result = _optimize(source, output, prepare(options))
+    for path in report_paths:
+        write_report(result.report, path, title=None if isinstance(source, ExportedProgram) else Path(source).name)
+    return result
+
+
+def _optimize(source: Source, output: StrPath | None, chosen: Options) -> Result:
     if output is None:
         original = open_source(source, chosen)
         program, planned = until_verified(original, chosen, in_memory)
@@ -97,6 +107,3 @@ def open_source(source: Source, options: Options) -> Program:
     else:
         raise UnusableInput(f"Expected a path or an ExportedProgram, not a {type(source).__name__}.")
     return require_data(program if options.checkpoint is None else with_checkpoint(program, Path(options.checkpoint)))
-
-
-_prepare = prepare

@@ -182,7 +182,9 @@ def away_device(node: Node) -> str | None:
 
 def module_paths(node: Node) -> list[str]:
     """The modules that were running when the node was traced, outermost first."""
-    return [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return [
+        path for path, _ in node.meta.get("nn_module_stack", {}).values() if path and not path.startswith("_empty_nn")
+    ]
 
 
 def module_path(node: Node) -> str:
@@ -193,10 +195,10 @@ _FRAME = re.compile(r'File "([^"]*)", line (\d+)[^\n]*(?:\n +([^\n]*))?')
 
 
 def source_line(node: Node) -> str:
-    """`file.py:12: code` of the innermost frame outside torch.nn, without the exporter's folders."""
+    """`file.py:12: code` of the innermost frame outside torch.nn and decorators, without the exporter's folders."""
     frames = [(PureWindowsPath(path), *rest) for path, *rest in _FRAME.findall(node.meta.get("stack_trace") or "")]
     if not frames:
         return ""
-    outside = [frame for frame in frames if "/torch/nn/" not in frame[0].as_posix()]
+    outside = [frame for frame in frames if "/torch/nn/" not in frame[0].as_posix() and "(*args" not in frame[2]]
     path, line, code = (outside or frames)[-1]
     return f"{path.name}:{line}: {code}".removesuffix(": ")

@@ -8,16 +8,17 @@ from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch._higher_order_ops.hints_wrap import hints_wrapper
 from torch.fx import Node
 
 from frostfold.analysis.effects import Effects
-from frostfold.errors import UnusableInput, suggestion
-from frostfold.nodes import SYMBOLIC_SCALARS, ancestors, fake, is_getitem, operand, packet, placeholders
+from frostfold.nodes import SYMBOLIC_SCALARS, ancestors, fake, is_getitem, operand, placeholders
+from frostfold.op_names import resolve_op
 from frostfold.options import as_tuple
 from frostfold.passes.inline import outline
 from frostfold.program import Program
+from frostfold.report.spellings import family
+from frostfold.scenes import kind_of
 
 Predicate = Callable[[Node], bool]
 
@@ -28,18 +29,9 @@ def kind_of_group(node: Node) -> str | None:
 
 
 def accepting(names: Collection[str]) -> Predicate:
-    """A predicate for ops by name: `add`, `aten.add` or `aten::add`."""
-
-    def resolve(name: str) -> Any:
-        *namespace, op = name.removeprefix("torch.ops.").replace("::", ".").split(".")[:2]
-        found = getattr(getattr(torch.ops, namespace[0] if namespace else "aten"), op, None)
-        if not isinstance(found, torch._ops.OpOverloadPacket):
-            known = (each[len("aten::") :].partition(".")[0] for each in torch._C._dispatch_get_all_op_names())
-            raise UnusableInput(f"--fuse: there is no op '{name}'.{suggestion(op, set(known))}")
-        return found
-
-    chosen = set(map(resolve, as_tuple(names)))
-    return lambda node: packet(node) in chosen
+    """A predicate for ops by name, in any of their spellings."""
+    chosen = {resolve_op(name, ()) for name in as_tuple(names)}
+    return lambda node: not chosen.isdisjoint((kind_of(node), family(kind_of(node))))
 
 
 def group(program: Program, is_fusable: Predicate, kind: str) -> None:

@@ -190,10 +190,8 @@ def verdict(verification: Verification | None) -> tuple[str, str]:
     if not verification.passed:
         return "Different" if verification.could_run else "Cannot verify", f": {verification.failure}"
     error = f"largest error {verification.error:.1e}" if verification.error else "identical"
-    return (
-        "Verified",
-        f" on {counted(len(verification.cases), 'call')}: {error} (tolerance {verification.tolerance:.0e})",
-    )
+    calls = f"{counted(len(verification.cases), 'call')} on {verification.device}"
+    return "Verified", f" by {calls}: {error} (tolerance {verification.tolerance:.0e})"
 
 
 def as_flags(options: dict[str, Any]) -> str:

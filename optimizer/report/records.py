@@ -117,6 +117,7 @@ class Verification:
     error: float
     tolerance: float
     failure: str | None
+    device: str = "cpu"
 
     def __bool__(self) -> bool:
         return self.passed

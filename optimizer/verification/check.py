@@ -34,10 +34,10 @@ def check(original: Program, candidate: Program, *, inputs: StrPath | None = Non
     # A pinned program rightly refuses the sizes that the original admits.
     is_pinned = candidate.provenance.get("options", {}).get("pin")
     cases = InputMaker(candidate if is_pinned else original).cases(inputs)
-    judge = _Judge(0.0 if exact else _tolerance(original))
+    device = _device_for(candidate)
+    judge = _Judge(0.0 if exact else _tolerance(original), device)
     try:
         _require_same_interface(original, candidate)
-        device = _device_for(candidate)
         candidates = [Runner(candidate, device)]
         if candidate.provenance.get("options", {}).get("target", "portable") != "portable":
             candidates.append(Runner(candidate, device, as_loaded=True))
@@ -68,15 +68,17 @@ def _require_same_interface(original: Program, candidate: Program) -> None:
 
 
 class _Judge:
-    def __init__(self, tolerance: float) -> None:
-        self._tolerance = tolerance
+    def __init__(self, tolerance: float, device: str) -> None:
+        self._tolerance, self._device = tolerance, device
         self._error = 0.0
         self._labels: list[str] = []
         self._could_run = True
         self._tiny: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def verdict(self, failure: str | None) -> Verification:
-        return Verification(failure is None, self._could_run, self._labels, self._error, self._tolerance, failure)
+        return Verification(
+            failure is None, self._could_run, self._labels, self._error, self._tolerance, failure, self._device
+        )
 
     def run(self, original: Runner, candidates: Sequence[Runner], cases: Sequence[Case]) -> None:
         for seed, case in enumerate(cases):

@@ -5,8 +5,10 @@ import textwrap
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from frostfold.sizes import parse_size
+from sample_models import build
 from tests.support import Model, randn, save
 
 
@@ -47,6 +49,15 @@ def test_verify_exits_one_on_a_difference(run, tmp_path):
     assert run("verify a.pt2 a.pt2").exit_code == 0
     result = run("verify a.pt2 b.pt2 --json")
     assert (result.exit_code, json.loads(result.stdout)["passed"]) == (1, False)
+
+
+def test_split_checkpoint_and_fuse(run, tmp_path):
+    assert "Verified" in run("split demo.pt2 -o halves --no-fold-constructors").stdout
+    assert "arange" in json.loads(run("inspect halves/main.pt2 --json").stdout)["ops_by_kind"]
+    save_file({name: 2 * tensor for name, tensor in build("demo").module.state_dict().items()}, "new.safetensors")
+    assert run("optimize demo.pt2 --checkpoint new.safetensors --fuse pointwise=add,relu").exit_code == 0
+    assert "pointwise" in run("inspect demo.frozen.pt2").stdout
+    assert run("verify demo.pt2 demo.frozen.pt2").exit_code == 1
 
 
 def test_bench(run):

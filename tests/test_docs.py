@@ -1,0 +1,21 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from frostfold.planning import RULE_NAMES
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.mark.parametrize("page", ["new-weights", "freeze", "fusion", "writing-a-rule"])
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)
+    assert "assert" in "".join(examples)
+    exec("\n".join(examples), {})
+
+
+def test_every_rule_is_documented():
+    text = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    assert [name for name in RULE_NAMES if f"| `{name}` |" not in text] == []

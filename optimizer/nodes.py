@@ -196,7 +196,8 @@ _FRAME = re.compile(r'File "([^"]*)", line (\d+)[^\n]*(?:\n +([^\n]*))?')
 
 def source_line(node: Node) -> str:
     """`file.py:12: code` of the innermost frame outside torch.nn and decorators, without the exporter's folders."""
-    frames = [(PureWindowsPath(path), *rest) for path, *rest in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    found = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [(PureWindowsPath(path), line, code) for path, line, code in found]
     if not frames:
         return ""
     outside = [frame for frame in frames if "/torch/nn/" not in frame[0].as_posix() and "(*args" not in frame[2]]

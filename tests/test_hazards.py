@@ -451,6 +451,7 @@ def test_constant_ops_with_several_results(check):
 # What files lose
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch cannot save uint32")
 def test_uint32_on_the_way(check):
     check(Model(lambda m, x: x + m.ids.to(torch.uint32).to(torch.float32), ids=torch.arange(3)), randn(3))
 

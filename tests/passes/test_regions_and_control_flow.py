@@ -91,6 +91,7 @@ def test_sizes_that_depend_on_data_stay_as_they_are():
     assert "exp" not in ops(optimized(model, randn(9, 3)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch cannot save vmap")
 def test_ops_under_vmap_stay_as_they_are():
     model = Model(
         lambda m, x: torch.vmap(lambda row: m.linear(row) * 2)(x) * m.k.exp(), linear=nn.Linear(3, 3), k=randn(3)

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from frostfold.nodes import arguments, aten, dtype, fake, operand, rank, shape
 from frostfold.rewrite import build
+from frostfold.rewrite.layouts import is_contiguous
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.rewrite.rule import Replacement, rule
 from frostfold.rules.layers import FLOATS, narrow, read_layer
@@ -61,6 +62,8 @@ def absorb_reshapes(g: Rewriter, node: Node) -> Replacement:
     width = shape(layer.input)[-1]
     if is_reshape(g, layer.input) and shape(operand(layer.input))[-1:] == (width,):
         source = operand(layer.input)
+        if not is_contiguous(fake(source)):
+            return None  # the reshape packs the rows, and without that torch multiplies them batch by batch
     else:
         # The reshape moves up, to meet the one that flattened the rows.
         leads_on = g.private_op(layer.input) and (is_reshape(g, layer.input) or read_layer(g, layer.input))

@@ -53,10 +53,10 @@ def test_a_cond_on_a_constant_takes_its_branch(flag):
 
 def test_a_cond_on_state_stays():
     def body(m, x):
-        m.flag.logical_not_()
-        return torch.cond(m.flag, torch.sin, torch.cos, (x,))
+        m.flags.logical_not_()
+        return torch.cond(m.flags[0], torch.sin, torch.cos, (x,))
 
-    assert "cond" in ops(optimized(Model(body, flag=torch.tensor(True)), randn(3)))
+    assert "cond" in ops(optimized(Model(body, flags=torch.tensor([True, False])), randn(3)))
 
 
 def test_constants_leave_nested_branches():

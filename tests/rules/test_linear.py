@@ -31,6 +31,11 @@ def test_products_become_linear(body, decomposed):
     assert ops(report) == {"linear": 1}
 
 
+def test_rows_with_gaps_are_still_packed_before_the_product():
+    model = Model(lambda m, x: m.linear(x.transpose(1, 2).reshape(-1, 8)).view(2, 4, 3, 6), linear=nn.Linear(8, 6))
+    assert ops(optimized(model, randn(2, 3, 4, 8)))["reshape"] == 2
+
+
 def test_a_batch_of_matrices_is_no_linear_layer():
     assert ops(optimized(Model(lambda m, x: x @ m.weight, weight=parameter(2, 8, 6)), randn(2, 3, 8))) == {"matmul": 1}
 

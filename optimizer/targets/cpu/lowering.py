@@ -43,7 +43,7 @@ class _Choice:
     timings: Timings
 
 
-def _is_lowerable(layer: Layer) -> bool:
+def is_lowerable(layer: Layer) -> bool:
     on_cpu = fake(layer.node).device.type == "cpu" and torch.backends.mkldnn.is_available()
     geometry = layer.geometry
     if not on_cpu or dtype(layer.node) != torch.float32 or 0 in example_shape(layer.node) or rank(layer.node) < 1:
@@ -53,7 +53,7 @@ def _is_lowerable(layer: Layer) -> bool:
     return not layer.kernel or (fits and layer.axis == 1 and is_static(geometry.stride))
 
 
-def _as_2d(geometry: Geometry) -> Geometry:
+def as_2d(geometry: Geometry) -> Geometry:
     if len(geometry.stride) != 1:
         return geometry
     ones: Any = {name: (1, *getattr(geometry, name)) for name in ("stride", "dilation")}
@@ -65,11 +65,11 @@ def _with_height(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return (*sizes[:2], 1, sizes[2]) if len(sizes) == 3 else sizes
 
 
-def _problems(layer: Layer, channels: int | None = None) -> list[Problem]:
+def problems_of(layer: Layer, channels: int | None = None) -> list[Problem]:
     """The layer at the example's sizes and, if it is a linear layer with dynamic rows, at others."""
     sizes, weight, is_dynamic = example_shape(layer.input), shape(layer.weight), not is_static(shape(layer.input))
     if layer.kernel:
-        problem = Problem(_with_height(sizes), _with_height(weight), _as_2d(layer.geometry), is_dynamic)
+        problem = Problem(_with_height(sizes), _with_height(weight), as_2d(layer.geometry), is_dynamic)
         batch = max(1, min(sizes[0], _MOST_MULTIPLICATIONS * sizes[0] // max(problem.multiplications, 1)))
         return [replace(problem, input=(batch, *problem.input[1:]))]
     rows = [min(math.prod(sizes[:-1]), _MOST_ROWS), *(_DYNAMIC_ROWS if is_dynamic else ())]
@@ -110,15 +110,15 @@ def merging_rule(tuner: Tuner) -> Rule:
 
     def merge_if_faster(g: Rewriter, node: Node) -> Replacement:
         layers = siblings.mergeable(g, node)
-        if not layers or not _is_lowerable(layers[0]):
+        if not layers or not is_lowerable(layers[0]):
             return siblings.merged(g, layers) if layers else None
 
         def microseconds(channels: int) -> float:
-            choice = _choose(tuner, _problems(layers[0], channels)[:1])
+            choice = _choose(tuner, problems_of(layers[0], channels)[:1])
             return choice.timings.get(choice.loaded, math.inf)
 
         per_call, per_element = _ELEMENTWISE_MICROSECONDS
-        rows = _problems(layers[0])[0].input[0]
+        rows = problems_of(layers[0])[0].input[0]
         unfused = sum(per_call + per_element * rows * layer.channels for layer in layers if has_epilogue(g, layer.node))
         together = microseconds(sum(layer.channels for layer in layers)) + unfused
         # A tie goes to the merge, after which the views and rotations of its pieces merge too.
@@ -143,11 +143,11 @@ class Lowering:
 
     def _lower(self, g: Rewriter, node: Node) -> Replacement:
         layer = read_layer(g, node)
-        if layer is None or not _is_lowerable(layer):
+        if layer is None or not is_lowerable(layer):
             return None
         if layer.kernel and is_contiguous(fake(layer.input)) and all(map(ops.loses_precision_by_layout, node.users)):
             raise Refusal("its result would be converted straight back from channels-last")
-        problems = _problems(layer)
+        problems = problems_of(layer)
         choice = _choose(self._tuner, problems)
         result = None
         if choice.stored != kernels.ATEN:
@@ -188,7 +188,7 @@ def _emit(g: Rewriter, layer: Layer, kernel: str, *, relayout: bool) -> Node:
         return build.permute(g, result, inverse(order))
     if len(layer.kernel) == 1:
         source, weight = (g.call(aten.unsqueeze.default, value, 2) for value in (source, weight))
-    layout, geometry = channels_last(rank(source)), _as_2d(layer.geometry)
+    layout, geometry = channels_last(rank(source)), as_2d(layer.geometry)
     if not is_channels_last(fake(source)):
         source = g.call(aten.contiguous.default, source, memory_format=layout)
     weight = g.call(aten.clone.default, weight, memory_format=layout) if relayout else _dense(g, weight)

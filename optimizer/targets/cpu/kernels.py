@@ -26,7 +26,8 @@ MKL_PACKED = "MKL packed"
 AS_PRODUCT, AS_PRODUCT_PACKED = "oneDNN product", "oneDNN product packed"
 
 # In a network a layer's weights have left the inner caches by the next call, so each kernel cycles through copies.
-_COLD_BYTES, _MOST_COPIES = 4 * MIB, 4
+# These are the bytes to cover, and the most copies to do it with.
+_FROM_OUTER_CACHE, _FROM_MEMORY = (4 * MIB, 4), (32 * MIB, 24)
 
 #: Makes a kernel from a weight, doing first whatever is done only once.
 Candidate = Callable[[Tensor], Callable[[], Any]]
@@ -84,7 +85,8 @@ def pack_conv(weight: Tensor, arguments: tuple[Any, ...], input_sizes: tuple[int
 
 
 def pack_linear(weight: Tensor, rows: int, is_dynamic: bool) -> Tensor:
-    packed: Tensor = mkldnn._reorder_linear_weight(weight, None if is_dynamic else rows)
+    # For a row or two oneDNN would leave the weight unblocked, which streams from memory at half the speed.
+    packed: Tensor = mkldnn._reorder_linear_weight(weight, None if is_dynamic else max(rows, 16))
     return packed
 
 
@@ -95,7 +97,9 @@ def pack_for_mkl(weight: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 def calls_to_time(problem: Problem) -> dict[str, list[Callable[[], Any]]]:
     x = torch.ones(problem.input)
-    count = min(_MOST_COPIES, math.ceil(_COLD_BYTES / 4 / math.prod(problem.weight)))
+    is_bound_by_memory = x.dim() == 2 and len(x) <= 8
+    cold_bytes, most_copies = _FROM_MEMORY if is_bound_by_memory else _FROM_OUTER_CACHE
+    count = min(most_copies, math.ceil(cold_bytes / 4 / math.prod(problem.weight)))
     weights = [torch.full(problem.weight, 0.01) for _ in range(count)]
     found = _linear_candidates(problem, x) if x.dim() == 2 else _conv_candidates(problem, x)
     return {name: list(map(candidate, weights)) for name, candidate in found.items()}

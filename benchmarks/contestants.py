@@ -13,6 +13,7 @@ import frostfold
 from sample_models import build
 
 Run = Callable[[], Any]
+NINE = "minilm bert-base distilgpt2 t5-encoder smollm2 dinov2-small wav2vec2 resnet-50 mobilenet-v2".split()
 
 
 class Flat(torch.nn.Module):

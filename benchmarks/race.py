@@ -12,11 +12,10 @@ os.environ["TORCHINDUCTOR_FREEZING"] = "1"
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.contestants import LABELS, Entry, Run
+from benchmarks.contestants import LABELS, NINE, Entry, Run
 from frostfold.timing import interleave
 from frostfold.verification.compare import error
 
-NINE = "minilm bert-base distilgpt2 t5-encoder smollm2 dinov2-small wav2vec2 resnet-50 mobilenet-v2".split()
 _WRONG = 2e-3
 _PAUSE = 0.05
 

@@ -74,9 +74,13 @@ class FrozenModule(InferenceModule):
         self._versions = list(map(_version, self._watched.values()))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if list(map(_version, self._watched.values())) != self._versions:
+        if self.is_stale():
             self._refold({})
         return self._executable(args, kwargs)
+
+    def is_stale(self) -> bool:
+        """Whether a weight of the source module has been written since the last fold."""
+        return list(map(_version, self._watched.values())) != self._versions
 
     def refold(self, state_dict: Mapping[str, Tensor]) -> None:
         """Take these weights, all or some, and recompute only what they feed. On an error, nothing changes."""
@@ -87,9 +91,7 @@ class FrozenModule(InferenceModule):
             versions = list(map(_version, self._watched.values()))
             pairs = zip(self._watched.items(), versions, self._versions, strict=True)
             changed = {node: tensor for (node, tensor), now, before in pairs if now != before}
-            # Checksums, not the old tensors, say what is new: those may have been written through `.data`.
-            checksums = {node: _checksum(tensor) for node, tensor in given.items()}
-            differing = {node for node in given if node in changed or checksums[node] != self._checksums.get(node)}
+            differing = {node for node, new in given.items() if node in changed or self._is_new(node, new)}
             weights = self._weights | changed | {node: tensor.clone() for node, tensor in given.items()}
             if not self._update(weights, differing.union(changed), given.keys()):
                 state = {self._nodes[name]: tensor for name, tensor in self._state.items()}
@@ -97,10 +99,18 @@ class FrozenModule(InferenceModule):
                 self._build(weights | state)
             for name in (name for name in self._state if self._nodes[name] in given):
                 self._state[name].copy_(given[self._nodes[name]])
-            self._checksums = self._checksums | dict.fromkeys(changed) | checksums
+            checksums = self._checksums | dict.fromkeys(changed)
+            self._checksums = {node: checksum for node, checksum in checksums.items() if node not in given}
             self._weights, self._versions = weights, versions
             if self._is_discarding:
                 self._forget_sources()
+
+    def _is_new(self, node: Node, new: Tensor) -> bool:
+        old = self._weights.get(node)
+        if old is None or old.stride() != new.stride() or not torch.equal(_bits(old), _bits(new)):
+            return True
+        # A tensor of the source module may have been written through `.data` since it was folded.
+        return node in self._checksums and self._checksums[node] != _checksum(new)
 
     def _build(self, weights: dict[Node, Tensor]) -> None:
         program, planned = until_verified(replace(self._original, tensors=weights), self._options, in_memory)
@@ -153,8 +163,12 @@ class FrozenModule(InferenceModule):
         )
 
 
+def _bits(tensor: Tensor) -> Tensor:
+    return raw_bytes(compact(tensor))
+
+
 def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(raw_bytes(compact(tensor)).numpy().data)
+    return zlib.crc32(_bits(tensor).numpy().data)
 
 
 def _discard(module: nn.Module) -> None:

@@ -15,6 +15,7 @@ from frostfold.archive import layout, screening
 from frostfold.errors import UnusableInput, first_line
 
 _EXPORT = "Save the model with torch.export.save(torch.export.export(model, args), path)."
+_MOST_JSON, _MOST_UNPACKED, _MOST_RATIO = 512 << 20, 4 << 30, 20
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, struct.error, NotImplementedError, RuntimeError, OSError)
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, AssertionError, OverflowError)
@@ -25,10 +26,15 @@ class Archive:
         self.path, self._zip = path, opened
         files = [info for info in opened.infolist() if not info.filename.endswith("/")]
         markers = [info.filename for info in files if info.filename.rpartition("/")[2] == layout.FORMAT_MARKER]
-        if not markers:
+        if markers:
+            root = min(markers, key=len).removesuffix(layout.FORMAT_MARKER)
+            self.members = {info.filename[len(root) :]: info for info in files if info.filename.startswith(root)}
+        elif any(info.filename in layout.FLAT_ARCHIVE for info in files):
+            self.members = {layout.from_flat_archive(info.filename): info for info in files}
+        else:
             raise self.error(_other_zip([info.filename for info in files]))
-        root = min(markers, key=len).removesuffix(layout.FORMAT_MARKER)
-        self.members = {info.filename[len(root) :]: info for info in files if info.filename.startswith(root)}
+        if sum(info.file_size for info in files) > max(_MOST_UNPACKED, _MOST_RATIO * path.stat().st_size):
+            raise self.error(f"would unpack to over {_MOST_RATIO} times its size. Zip it again without compression.")
 
     def error(self, problem: str) -> UnusableInput:
         return UnusableInput(f"{self.path} {problem}")
@@ -42,7 +48,14 @@ class Archive:
         return self._zip.read(self.info(member))
 
     def json(self, member: str) -> Any:
-        return json.loads(self.read(member))
+        return json.loads(self._json_bytes(member))
+
+    def _json_bytes(self, member: str) -> bytes:
+        if self.info(member).file_size > _MOST_JSON:
+            raise self.error(
+                f"has over {_MOST_JSON >> 20} MiB of JSON in '{member}', which is more than frostfold reads."
+            )
+        return self.read(member)
 
     def offset(self, member: str) -> int | None:
         """Where a member's bytes start, if they can be mapped in place."""
@@ -73,7 +86,7 @@ class Archive:
     def document(self) -> Any:
         """The program's JSON, with nothing in it that torch would run as code."""
         try:
-            document = screening.parse(self.read(layout.graph_member(self.model)))
+            document = screening.parse(self._json_bytes(layout.graph_member(self.model)))
         except screening.Suspicious as found:
             raise self.error(f"was not opened, since {found} could run as code.") from found
         if (major := document["schema_version"]["major"]) != layout.SCHEMA_MAJOR:
@@ -95,9 +108,9 @@ class Archive:
         return hashlib.sha256(self.read(layout.graph_member(self.model)) + repr(checksums).encode()).hexdigest()
 
     def payloads(self, shelf: layout.Shelf) -> dict[str, Any]:
-        """The description of each tensor on a shelf, by name."""
-        if f"{shelf.folder}{self.model}.pt" in self.members:
-            raise self.error("has its weights pickled, as torch 2.8 and older saved them. Export it again.")
+        """The description of each tensor on a shelf, by name. Torch up to 2.8 wrote none."""
+        if shelf.pickle(self.model) in self.members:
+            return {}
         config: dict[str, Any] = self.json(shelf.config(self.model))["config"]
         return config
 
@@ -138,8 +151,6 @@ def _not_a_zip(path: Path) -> str:
 
 def _other_zip(names: list[str]) -> str:
     files = {name.rpartition("/")[2] for name in names}
-    if "serialized_exported_program.json" in files:
-        return "was saved by torch 2.7 or older. Export it again with a recent torch."
     if "constants.pkl" in files:
         return f"is a TorchScript archive, not an exported program. {_EXPORT}"
     if "data.pkl" in files:

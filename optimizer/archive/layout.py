@@ -27,6 +27,10 @@ class Shelf:
     def config(self, model: str) -> str:
         return f"{self.folder}{model}_{self.kind}_config.json"
 
+    def pickle(self, model: str) -> str:
+        """Where torch up to 2.8 put all of the shelf's tensors, as one `torch.save` file."""
+        return f"{self.folder}{model}.pt"
+
 
 STATE = Shelf("data/weights/", "weight_", "weights")
 CONSTANTS = Shelf("data/constants/", "tensor_", "constants")
@@ -39,6 +43,19 @@ def graph_member(model: str) -> str:
 
 def example_member(model: str) -> str:
     return f"data/sample_inputs/{model}.pt"
+
+
+#: Torch 2.6 and 2.7 wrote the same parts without folders.
+FLAT_ARCHIVE = {
+    "serialized_exported_program.json": graph_member("model"),
+    "serialized_state_dict.pt": STATE.pickle("model"),
+    "serialized_constants.pt": CONSTANTS.pickle("model"),
+    "serialized_example_inputs.pt": example_member("model"),
+}
+
+
+def from_flat_archive(member: str) -> str:
+    return (FLAT_ARCHIVE | {"version": "archive_version"}).get(member, member.replace("extra_files/", "extra/", 1))
 
 
 def weights_path(program: Path) -> Path:

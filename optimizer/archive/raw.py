@@ -34,6 +34,10 @@ class RawWeights:
 
     def bytes_of(self, name: str, width: int) -> NDArray[np.uint8]:
         """The tensor's shape, whatever its strides, with one more axis for the `width` bytes of an element."""
+        if name not in self._payloads:
+            raise self._archive.error(
+                "has its weights pickled, as torch 2.8 and older did. Save it again to compare it."
+            )
         member, payload = self._payloads[name]
         if payload["use_pickle"]:
             return self._member(member)

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from frostfold.archive import layout, serde, sidecar
 from frostfold.archive.container import Archive, open_archive
+from frostfold.nodes import fake
 from frostfold.program import Program
 from frostfold.tensors import view_of, without_repeats
 
@@ -32,11 +33,17 @@ def read(path: Path) -> Program:
         # Checksums release the interpreter, so they cost nothing while the graph is decoded.
         tensors = background.submit(_external if is_external else _embedded, archive, members, blanks)
         program = serde.decode(document)
-        program.tensors = {node: tensors.result()[name] for node, name in program.weights.items()}
+        values = tensors.result() | _saved_by_old_torch(archive)
+        program.tensors = {node: values[name] for node, name in program.weights.items()}
+        for node, tensor in program.tensors.items():
+            if (tensor.shape, tensor.dtype) != (fake(node).shape, fake(node).dtype):
+                raise archive.error(
+                    f"is damaged: '{program.weights[node]}' does not have the shape that the graph expects."
+                )
 
         example = layout.example_member(archive.model)
         stored = archive.read(example) if example in archive.members else b""
-        program.interface = replace(program.interface, example=_open_example(stored), stored_example=stored)
+        program.interface = replace(program.interface, example=_plain_values(stored), stored_example=stored)
         program.encoded_graph = document["graph_module"]
         program.fingerprint = archive.fingerprint
         program.name, program.provenance = archive.model, archive.provenance
@@ -49,6 +56,16 @@ def _require_plain(archive: Archive, name: str, payload: Any) -> None:
         raise archive.error(
             f"stores '{name}' as a pickled object, which could run code. frostfold reads plain tensors."
         )
+
+
+def _saved_by_old_torch(archive: Archive) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for member in (shelf.pickle(archive.model) for shelf in layout.SHELVES):
+        loaded = _plain_values(archive.read(member) if member in archive.members else b"", absent={})
+        if loaded is None or any(type(value) not in (Tensor, torch.nn.Parameter) for value in loaded.values()):
+            raise archive.error("holds pickled objects, which could run code. frostfold reads plain tensors.")
+        tensors |= {name: value.detach().resolve_conj().resolve_neg() for name, value in loaded.items()}
+    return tensors
 
 
 def _embedded(archive: Archive, members: dict[str, str], blanks: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -98,10 +115,10 @@ def _external(archive: Archive, members: dict[str, str], blanks: dict[str, Tenso
     return values
 
 
-def _open_example(stored: bytes) -> Any:
-    """None if there are no sample inputs, or if they hold objects that only a full unpickling could build."""
+def _plain_values(stored: bytes, absent: Any = None) -> Any:
+    """None if they hold objects that only a full unpickling could build."""
     try:
-        return torch.load(io.BytesIO(stored), weights_only=True, map_location="cpu") if stored else None
+        return torch.load(io.BytesIO(stored), weights_only=True, map_location="cpu") if stored else absent
     except pickle.UnpicklingError:
         return None
 
@@ -110,5 +127,6 @@ def _other_members(archive: Archive, tensors: set[str]) -> list[str]:
     """Extra files and other programs, which pass through unchanged."""
     model = archive.model
     own = {layout.graph_member(model), layout.example_member(model), *(shelf.config(model) for shelf in layout.SHELVES)}
+    own |= {shelf.pickle(model) for shelf in layout.SHELVES}
     own |= {*tensors, *layout.MARKERS, layout.SERIALIZATION_ID, layout.PROVENANCE}
     return [name for name in archive.members if name not in own]

@@ -166,6 +166,27 @@ def test_a_recompressed_archive_under_an_odd_name_opens(tmp_path):
     assert frostfold.optimize(tmp_path / "è x.zip", tmp_path / "sortie été.pt2").report.verification.passed
 
 
+@pytest.mark.parametrize("is_flat", [False, True], ids=["torch 2.8", "torch 2.6"])
+def test_the_layouts_of_older_torch_open(tmp_path, is_flat):
+    model = network()
+    program = export(model, cube())
+    parts = torch._export.serde.serialize.serialize(program)
+    contents = (parts.exported_program, parts.state_dict, parts.constants, parts.example_inputs)
+    names = layout.FLAT_ARCHIVE if is_flat else [f"old/{name}" for name in layout.FLAT_ARCHIVE.values()]
+    others = (
+        {"version": "8.2", "extra_files/note": "hi"}
+        if is_flat
+        else {"old/archive_format": "pt2", "old/extra/note": "hi"}
+    )
+    with zipfile.ZipFile(tmp_path / "old.pt2", "w") as archive:
+        for name, content in (dict(zip(names, contents, strict=True)) | others).items():
+            archive.writestr(name, content)
+    frostfold.optimize(tmp_path / "old.pt2", tmp_path / "out.pt2")
+    extra = {"note": ""}
+    assert_behaves_like(model, torch.export.load(tmp_path / "out.pt2", extra_files=extra).module(), [(cube(),)])
+    assert extra["note"] == "hi"
+
+
 def test_the_same_input_gives_the_same_bytes(tmp_path):
     source = save(tmp_path, network(), cube())
     for name in "ab":

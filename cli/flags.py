@@ -28,6 +28,13 @@ Inputs = Annotated[
     Option(metavar="FILE|DIR", help="Your own inputs: a safetensors file keyed by input name, or a folder of them."),
 ]
 Target = Annotated[str, one_of("portable", "cpu", "cuda", help="Whose kernels the program may use.")]
+Precision = Annotated[
+    str,
+    one_of("original", "bf16", "fp16", "int8", "auto", help="Of linear and conv layers. int8 and auto need --inputs."),
+]
+MaxError = Annotated[
+    float | None, Option(metavar="E", help="The relative L2 error that a lower precision may cost.  [default: 0.02]")
+]
 Device = Annotated[str, Option(metavar="cpu|cuda[:N]", help="Where constants are evaluated.")]
 Checkpoint = Annotated[
     Path | None, Option(metavar="FILE|DIR", help="Use these safetensors weights instead of the stored ones.")

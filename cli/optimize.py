@@ -25,6 +25,9 @@ def optimize(
         flags.one_of("both", "embedded", "external", help="Store weights in the .pt2, in a .safetensors, or in both."),
     ] = "both",
     checkpoint: flags.Checkpoint = None,
+    precision: flags.Precision = "original",
+    max_error: flags.MaxError = None,
+    observer: Annotated[str, flags.one_of("minmax", "clipping", help="How static int8 ranges are found.")] = "minmax",
     exact: flags.Exact = False,
     skip: flags.Skip = None,
     keep: flags.Keep = None,
@@ -46,6 +49,7 @@ def optimize(
     Examples:
       frostfold optimize model.pt2
       frostfold optimize model.pt2 --target cpu -o fast.pt2
+      frostfold optimize model.pt2 --target cpu --precision auto --max-error 0.05 --inputs inputs/
       frostfold optimize model.pt2 --report report.html --report report.md
       frostfold optimize model.pt2 --keep 'classifier.*' --pin input_ids.0=1
     """
@@ -58,6 +62,9 @@ def optimize(
             device=device,
             weights=weights,
             checkpoint=checkpoint,
+            precision=precision,
+            max_error=max_error,
+            observer=observer,
             exact=exact,
             skip=skip,
             keep=keep,
@@ -80,4 +87,10 @@ def present(report: frostfold.Report, written: dict[str, int], as_json: bool, qu
         warn(report.warnings)
     else:
         totals = results.totals(report.before, report.after)
-        show(totals, results.changes(report), results.kernels(report), results.outcome(report, written))
+        show(
+            totals,
+            results.changes(report),
+            results.kernels(report),
+            results.precisions(report),
+            results.outcome(report, written),
+        )

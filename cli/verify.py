@@ -16,6 +16,9 @@ def verify(
     b: Annotated[Path, typer.Argument(metavar="B.pt2", help="The program to check against it.", show_default=False)],
     inputs: flags.Inputs = None,
     exact: Annotated[bool, typer.Option("--exact", help="Allow no rounding error.")] = False,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="E", help="Allow this relative L2 error.  [default: B's own budget, if any]")
+    ] = None,
     imports: flags.Imports = None,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
@@ -28,7 +31,7 @@ def verify(
     """
     with running(as_json, quiet) as progress:
         progress("Verifying")
-        verification = frostfold.verify(a, b, inputs=inputs, exact=exact, imports=imports or ())
+        verification = frostfold.verify(a, b, inputs=inputs, exact=exact, max_error=max_error, imports=imports or ())
     if as_json:
         show_json(verification)
     elif not (quiet and verification.passed):

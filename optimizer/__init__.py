@@ -37,11 +37,13 @@ if TYPE_CHECKING:
     from frostfold.fusion.api import fuse
     from frostfold.gates import check
     from frostfold.halves import Halves, split
+    from frostfold.precision.steps import Observed, calibrate, convert, observe
     from frostfold.report.difference import diff
     from frostfold.runtime.module import load
     from frostfold.timing import bench
 
 _HOMES = dict.fromkeys(("Result", "optimize", "preview", "verify"), "api") | {
+    **dict.fromkeys(("Observed", "observe", "calibrate", "convert"), "precision.steps"),
     "load": "runtime.module",
     "bench": "timing",
     "check": "gates",
@@ -70,6 +72,7 @@ __all__ = [
     "Inspection",
     "Line",
     "Link",
+    "Observed",
     "Report",
     "Result",
     "Summary",
@@ -78,7 +81,9 @@ __all__ = [
     "VerificationFailed",
     "__version__",
     "bench",
+    "calibrate",
     "check",
+    "convert",
     "diff",
     "digest",
     "format_size",
@@ -86,6 +91,7 @@ __all__ = [
     "fuse",
     "inspect",
     "load",
+    "observe",
     "optimize",
     "preview",
     "recipes",

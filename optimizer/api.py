@@ -17,10 +17,10 @@ from frostfold.evaluate import require_device
 from frostfold.exported import from_exported, to_exported
 from frostfold.imports import import_modules
 from frostfold.journal import Journal
-from frostfold.options import Options, StrPath, as_tuple
+from frostfold.options import Options, StrPath, as_tuple, require_budget
 from frostfold.planning import Plan, plan, require_known_rules
 from frostfold.program import Program
-from frostfold.repair import in_memory, until_verified
+from frostfold.repair import Finish, in_memory, until_verified
 from frostfold.report.files import require_report_path, write_report
 from frostfold.report.records import Report, Verification
 from frostfold.verification.check import check
@@ -46,21 +46,23 @@ def optimize(source: Source, output: StrPath | None = None, *, report: Any = (),
     report_paths = list(map(Path, as_tuple(report)))
     for path in report_paths:
         require_report_path(path)
-    result = _optimize(source, output, prepare(options))
+    chosen = prepare(options)
+    result = produce(source, output, chosen, lambda finish: until_verified(open_source(source, chosen), chosen, finish))
     for path in report_paths:
         write_report(result.report, path, title=None if isinstance(source, ExportedProgram) else Path(source).name)
     return result
 
 
-def _optimize(source: Source, output: StrPath | None, chosen: Options) -> Result:
+def produce(
+    source: Source, output: StrPath | None, chosen: Options, run: Callable[[Finish], tuple[Program, Plan]]
+) -> Result:
+    """`run` plans and verifies. The files take their names only if it returns."""
     if output is None:
-        original = open_source(source, chosen)
-        program, planned = until_verified(original, chosen, in_memory)
+        program, planned = run(in_memory)
         return Result(planned.report, lambda: program)
 
     path = Path(output)
     staging.require_writable(path, chosen.weights, None if isinstance(source, ExportedProgram) else Path(source))
-    original = open_source(source, chosen)
     with staging.staged(path, chosen.weights) as draft:
 
         def write(planned: Plan) -> Program:
@@ -68,7 +70,7 @@ def _optimize(source: Source, output: StrPath | None, chosen: Options) -> Result
             writer.write(folded.program, planned.graph, folded.values(), planned.state, draft, chosen.weights)
             return read(draft) if chosen.verify else folded.program
 
-        _, planned = until_verified(original, chosen, write)
+        _, planned = run(write)
     files = {str(file): file.stat().st_size for file in reversed(staging.output_files(path, chosen.weights))}
     return Result(replace(planned.report, files=files), partial(read, path.resolve()))
 
@@ -82,11 +84,23 @@ def preview(source: Source, **options: Any) -> Report:
 
 
 def verify(
-    a: Source, b: Source, *, inputs: StrPath | None = None, exact: bool = False, imports: Any = ()
+    a: Source,
+    b: Source,
+    *,
+    inputs: StrPath | None = None,
+    exact: bool = False,
+    max_error: float | None = None,
+    imports: Any = (),
 ) -> Verification:
-    """Run both programs on inputs that suit `a`, and compare outputs and state. The result is true if they agree."""
+    """Run both programs on inputs that suit `a`, and compare outputs and state. The result is true if they agree.
+
+    With `max_error`, that is the relative L2 error allowed. A `b` of lower precision is held to its own budget.
+    """
+    require_budget(max_error, exact)
     options = prepare({"imports": imports})
-    return check(open_source(a, options), open_source(b, options), inputs=inputs, exact=exact)
+    original, candidate = open_source(a, options), open_source(b, options)
+    recorded = None if exact else candidate.provenance.get("options", {}).get("max_error")
+    return check(original, candidate, inputs=inputs, exact=exact, budget=max_error or recorded)
 
 
 def prepare(given: dict[str, Any]) -> Options:

@@ -22,6 +22,7 @@ from frostfold.nodes import (
     source_line,
     walk,
 )
+from frostfold.precision.sites import MARK
 from frostfold.program import Program
 from frostfold.report.records import FoldedValue, Step, Summary, Unfolded
 from frostfold.report.summary import summarize
@@ -74,11 +75,12 @@ def unfolded_nodes(split: Split) -> list[Unfolded]:
         earlier = (source for source in node.all_input_nodes if is_tensor(source) and source.op != "placeholder")
         return reason not in map(split.reasons.get, earlier)
 
+    lowered = {node for node in split.reasons if MARK in node.meta.get("custom", ())}
     return [
         Unfolded(node.name, kind_of(node), module_path(node), source_line(node), reason.value)
         for node, reason in split.reasons.items()
         if node.op == "call_function" and not node._erased and is_tensor(node) and reason is not Reason.INPUT
-        if is_first(node, reason)
+        if is_first(node, reason) and not (reason is Reason.QUANTIZED and lowered.issuperset(node.users))
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 StrPath = str | os.PathLike[str]
 TARGETS = ("portable", "cpu", "cuda")
+PRECISIONS = ("original", "bf16", "fp16", "int8", "auto")
+OBSERVERS = ("minmax", "clipping")
+DEFAULT_MAX_ERROR = 0.02
 WEIGHT_MODES = ("both", "embedded", "external")
 
 
@@ -32,6 +36,9 @@ class Options:
     target: str = "portable"
     device: str = "cpu"
     weights: str = "both"
+    precision: str = "original"
+    max_error: float | None = None
+    observer: str = "minmax"
     exact: bool = False
     skip: tuple[str, ...] = ()
     keep: tuple[str | Callable[[Node], bool], ...] = ()
@@ -69,14 +76,38 @@ class Options:
         _require_choice("weights", self.weights, WEIGHT_MODES)
         if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise UnusableInput(f"--device takes cpu, cuda or cuda:N, not '{self.device}'.")
+        _require_choice("precision", self.precision, PRECISIONS)
+        _require_choice("observer", self.observer, OBSERVERS)
+        require_budget(self.max_error, self.exact)
+        if self.lowers_precision and self.exact:
+            raise UnusableInput(f"--exact keeps every bit, and --precision {self.precision} does not.")
+        if self.max_error is not None and not self.lowers_precision:
+            raise UnusableInput("--max-error is the budget of a lower precision. Pass --precision auto with it.")
+        if self.observer != OBSERVERS[0] and not self.needs_calibration:
+            raise UnusableInput("--observer serves --precision int8 and auto.")
+
+    @property
+    def lowers_precision(self) -> bool:
+        return self.precision != "original"
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.precision in ("int8", "auto")
+
+    @property
+    def budget(self) -> float:
+        return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
 
     def allowed_growth(self, weight_bytes: int) -> int:
         return max(MIB, weight_bytes // 50) if self.max_growth is None else self.max_growth
 
     def recorded(self) -> dict[str, Any]:
         """The options that shape the output program, as JSON."""
+        lower = {"precision": self.precision, "max_error": self.budget} if self.lowers_precision else {}
         return {
             "target": self.target,
+            **lower,
+            **({"observer": self.observer} if self.needs_calibration else {}),
             "exact": self.exact,
             "skip": sorted(self.skip),
             "keep": [pattern if isinstance(pattern, str) else "<predicate>" for pattern in self.keep],
@@ -84,6 +115,13 @@ class Options:
             "pin": dict(self.pin),
             "fuse": {kind: list(as_tuple(ops)) for kind, ops in self.fuse.items()},
         }
+
+
+def require_budget(max_error: float | None, exact: bool) -> None:
+    if max_error is not None and not (isinstance(max_error, (int, float)) and 0 < max_error < math.inf):
+        raise UnusableInput(f"--max-error takes a number above zero, such as 0.02, not '{max_error}'.")
+    if max_error is not None and exact:
+        raise UnusableInput("--exact allows no error, and --max-error allows some.")
 
 
 def as_tuple(given: Any) -> tuple[Any, ...]:

@@ -1,6 +1,8 @@
 """Everything up to evaluation: rewrite a copy of the program, then split it. `inspect --show-folded` stops here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -19,15 +21,17 @@ from frostfold.journal import Journal
 from frostfold.nodes import is_getitem
 from frostfold.options import Options
 from frostfold.passes import control_flow, identities, in_place, keep, pin, pooling, regions
+from frostfold.precision import lowering
+from frostfold.precision.lowering import Chooser
 from frostfold.program import Program
-from frostfold.report.records import KernelChoice, Report
+from frostfold.report.records import Report
 from frostfold.rewrite.driver import run_to_fixed_point
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.targets import around_attention, cpu, cuda
 from frostfold.targets.names import flatten_names
 from frostfold.version import VERSION
 
-RULE_NAMES = (*rules.NAMES, *(rule.name for rule in around_attention.RULES), *cpu.NAMES, *cuda.NAMES)
+RULE_NAMES = (*rules.NAMES, *(rule.name for rule in around_attention.RULES), *cpu.NAMES, *cuda.NAMES, *lowering.NAMES)
 _TARGETS: dict[str, type[cpu.Target | cuda.Target]] = {"cpu": cpu.Target, "cuda": cuda.Target}
 
 
@@ -39,6 +43,16 @@ class Plan:
     report: Report
 
 
+@dataclass(frozen=True)
+class Rewritten:
+    """A copy of a program after the rules, in its own precision and without any target's kernels."""
+
+    rewriter: Rewriter
+    new_rewriter: Callable[[], Rewriter]
+    evaluator: Evaluator
+    byte_limit: int
+
+
 def require_known_rules(options: Options) -> None:
     names = (*RULE_NAMES, *(rule.name for rule in options.rules))
     for name in set(options.skip).difference(names):
@@ -46,7 +60,7 @@ def require_known_rules(options: Options) -> None:
         raise UnusableInput(f"--skip: there is no rule '{name}'.{hint}")
 
 
-def plan(original: Program, options: Options, journal: Journal) -> Plan:
+def rewrite(original: Program, options: Options, journal: Journal, chooser: Chooser) -> Rewritten:
     program = original.copy()
     evaluator = Evaluator(program.tensors, require_device(options.device))
     # Growth is counted from the first export, so that optimizing again does not renew the allowance.
@@ -58,11 +72,37 @@ def plan(original: Program, options: Options, journal: Journal) -> Plan:
     keep.mark_kept(program, options.keep)
     if options.pin:
         pin.pin(program, pin.resolve_pins(program, options.pin))
-    kernels = _rewrite(program, journal, evaluator, byte_limit, options)
+    if options.target in _TARGETS and chooser.target is None:
+        chooser.target = _TARGETS[options.target](program, options.progress)
+    last = chooser.target.stages() if chooser.target else [rules.MERGES]
+    stages = list(accumulate([*rules.stages(options.rules), *last]))
+    new_rewriter = partial(Rewriter, program, journal, evaluator, byte_limit, options.exact)
+    _normalize(program, journal, evaluator)
+    while True:
+        rewriter = new_rewriter()
+        rewriter.erase_dead_code(rules.DEAD_CODE)
+        for stage in stages:
+            run_to_fixed_point(rewriter, stage)
+        while pooling.pool_equal_values(rewriter) and run_to_fixed_point(rewriter, stages[-1]):
+            pass
+        # The rules may have removed the reader that kept an op in place, or made a condition constant.
+        if not _normalize(program, journal, evaluator):
+            return Rewritten(rewriter, new_rewriter, evaluator, byte_limit)
+
+
+def plan(original: Program, options: Options, journal: Journal, chooser: Chooser | None = None) -> Plan:
+    chooser = chooser or Chooser.of(original, options)
+    rewritten = rewrite(original, options, journal, chooser)
+    rewriter, program, precision = rewritten.rewriter, rewritten.rewriter.program, None
+    if options.lowers_precision:
+        rewriter, precision = chooser.lower(rewriter, rewritten.new_rewriter)
+    kernels = chooser.target.lower(rewriter) if chooser.target else []
+    if chooser.target or precision:
+        pooling.pool_equal_values(rewriter)
 
     effects = Effects(program)
-    division = split(program, Constants(program, effects), byte_limit)
-    folded = fold(program, effects, division, evaluator)
+    division = split(program, Constants(program, effects), rewritten.byte_limit)
+    folded = fold(program, effects, division, rewritten.evaluator)
     for kind, names in options.fuse.items():
         grouping.group(program, grouping.accepting(names), kind)
     in_place.reuse_temporaries(program, everywhere=options.target != "portable")
@@ -82,7 +122,8 @@ def plan(original: Program, options: Options, journal: Journal) -> Plan:
         rewrites=journal.applied,
         refusals=journal.refusals(),
         kernels=kernels,
-        warnings=warnings_about(original),
+        warnings=[*warnings_about(original), *chooser.warnings()],
+        precision=precision,
     )
     return Plan(folded, graph, state, report)
 
@@ -98,26 +139,3 @@ def _normalize(program: Program, journal: Journal, evaluator: Evaluator) -> bool
     control_flow.lift_constants(program, journal)
     pooling.pool_tied_weights(program, journal)
     return functionalized or len(journal.applied) > before
-
-
-def _rewrite(
-    program: Program, journal: Journal, evaluator: Evaluator, byte_limit: int, options: Options
-) -> list[KernelChoice]:
-    target = _TARGETS[options.target](program, options.progress) if options.target in _TARGETS else None
-    stages = list(accumulate([*rules.stages(options.rules), *(target.stages() if target else [rules.MERGES])]))
-    _normalize(program, journal, evaluator)
-    while True:
-        rewriter = Rewriter(program, journal, evaluator, byte_limit, options.exact)
-        rewriter.erase_dead_code(rules.DEAD_CODE)
-        for stage in stages:
-            run_to_fixed_point(rewriter, stage)
-        while pooling.pool_equal_values(rewriter) and run_to_fixed_point(rewriter, stages[-1]):
-            pass
-        # The rules may have removed the reader that kept an op in place, or made a condition constant.
-        if not _normalize(program, journal, evaluator):
-            break
-    if target is None:
-        return []
-    kernels = target.lower(rewriter)
-    pooling.pool_equal_values(rewriter)
-    return kernels

@@ -3,17 +3,22 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 
 from frostfold.errors import VerificationFailed
 from frostfold.journal import Journal
 from frostfold.options import Options
 from frostfold.planning import Plan, plan
+from frostfold.precision.lowering import Chooser
 from frostfold.program import Program
-from frostfold.report.records import Rewrite
+from frostfold.report.records import Rewrite, Verification
 from frostfold.tensors import clone_together
 from frostfold.verification.check import check
 
-_MOST_REPAIRS = 6
+_MOST_REPAIRS, _MOST_CHOICES = 6, 4
+
+#: Evaluates a plan, and gives the program to verify.
+Finish = Callable[[Plan], Program]
 
 
 def in_memory(planned: Plan) -> Program:
@@ -25,24 +30,49 @@ def in_memory(planned: Plan) -> Program:
     return replace(program, tensors=shared | copies)
 
 
-def until_verified(original: Program, options: Options, finish: Callable[[Plan], Program]) -> tuple[Program, Plan]:
+def until_verified(original: Program, options: Options, finish: Finish) -> tuple[Program, Plan]:
+    if not options.lowers_precision:
+        program, planned, _ = _until_equal(original, options, finish)
+        return program, planned
+    chooser = Chooser.of(original, options)
+    return within_budget(original, chooser, faulty_rewrites(original, options), finish)
+
+
+def faulty_rewrites(original: Program, options: Options) -> list[Rewrite]:
+    """An error budget could hide one, so the rewrites are first verified in the original precision."""
+    strict = replace(options, precision="original", max_error=None, observer=Options.observer)
+    return _until_equal(original, strict, in_memory)[2] if options.verify else []
+
+
+def within_budget(original: Program, chooser: Chooser, culprits: list[Rewrite], finish: Finish) -> tuple[Program, Plan]:
+    """If the choice of `auto` is over the budget, it chooses again with more margin, and in the end all fp32."""
+    options = chooser.options
+    for attempt in count(1):
+        program, planned = _attempt(original, options, culprits, finish, chooser)
+        if not options.verify:
+            return program, planned
+        verdict = _verdict(original, program, options)
+        if verdict.passed:
+            return program, _verified(planned, verdict, culprits)
+        if options.precision != "auto" or not chooser.aim:
+            break
+        chooser.aim *= (
+            0 if attempt == _MOST_CHOICES else min(max(0.9 * options.budget / (verdict.error or 1), 0.5), 0.9)
+        )
+    advice = "" if options.precision == "auto" else " Raise --max-error, or let --precision auto choose for each layer."
+    raise VerificationFailed(f"Verification failed, so nothing was written: {verdict.failure}.{advice}")
+
+
+def _until_equal(original: Program, options: Options, finish: Finish) -> tuple[Program, Plan, list[Rewrite]]:
     """If verification fails, find the rewrite that is to blame, leave it out and try again."""
     culprits: list[Rewrite] = []
     while True:
-        options.progress("Rewriting")
-        planned = plan(original, options, _journal(options, culprits))
-        options.progress("Folding")
-        program = finish(planned)
+        program, planned = _attempt(original, options, culprits, finish)
         if not options.verify:
-            return program, planned
-        options.progress("Verifying")
-        verdict = check(original, program, inputs=options.inputs, exact=options.exact)
+            return program, planned, culprits
+        verdict = _verdict(original, program, options)
         if verdict.passed:
-            warnings = [*planned.report.warnings, *map(_left_out_warning, culprits)]
-            report = replace(planned.report, verification=verdict, warnings=warnings)
-            return program, replace(planned, report=report)
-        if not verdict.could_run:
-            raise VerificationFailed(f"Cannot verify: {verdict.failure}. Pass --inputs, or --no-verify to go without.")
+            return program, _verified(planned, verdict, culprits), culprits
         options.progress("Searching for the rewrite that fails")
         culprit = _bisect(original, options, culprits, planned.report.rewrites)
         if culprit is None or len(culprits) == _MOST_REPAIRS:
@@ -50,7 +80,30 @@ def until_verified(original: Program, options: Options, finish: Callable[[Plan],
         culprits.append(culprit)
 
 
-def _journal(options: Options, culprits: list[Rewrite], limit: int | None = None) -> Journal:
+def _attempt(
+    original: Program, options: Options, culprits: list[Rewrite], finish: Finish, chooser: Chooser | None = None
+) -> tuple[Program, Plan]:
+    options.progress("Rewriting")
+    planned = plan(original, options, journal_without(options, culprits), chooser)
+    options.progress("Folding")
+    return finish(planned), planned
+
+
+def _verdict(original: Program, program: Program, options: Options) -> Verification:
+    options.progress("Verifying")
+    budget = options.budget if options.lowers_precision else None
+    verdict = check(original, program, inputs=options.inputs, exact=options.exact, budget=budget)
+    if not verdict.could_run:
+        raise VerificationFailed(f"Cannot verify: {verdict.failure}. Pass --inputs, or --no-verify to go without.")
+    return verdict
+
+
+def _verified(planned: Plan, verdict: Verification, culprits: list[Rewrite]) -> Plan:
+    warnings = [*planned.report.warnings, *map(_left_out_warning, culprits)]
+    return replace(planned, report=replace(planned.report, verification=verdict, warnings=warnings))
+
+
+def journal_without(options: Options, culprits: list[Rewrite], limit: int | None = None) -> Journal:
     """A rule that is to blame twice is left out altogether."""
     blamed = [culprit.rule for culprit in culprits]
     skipped = {*options.skip, *(rule for rule in blamed if blamed.count(rule) > 1)}
@@ -58,8 +111,8 @@ def _journal(options: Options, culprits: list[Rewrite], limit: int | None = None
 
 
 def _bisect(original: Program, options: Options, culprits: list[Rewrite], rewrites: list[Rewrite]) -> Rewrite | None:
-    def fails(count: int) -> bool:
-        program = in_memory(plan(original, options, _journal(options, culprits, limit=count)))
+    def fails(limit: int) -> bool:
+        program = in_memory(plan(original, options, journal_without(options, culprits, limit)))
         return not check(original, program, inputs=options.inputs, exact=options.exact).passed
 
     first_failing = bisect_left(range(len(rewrites) + 1), True, key=fails)

@@ -53,6 +53,14 @@ def kernels(report: Report) -> Table | None:
     return grid if report.kernels else None
 
 
+def precisions(report: Report) -> Table | None:
+    rows = digest.precision_rows(report)
+    grid = table("Layer", "Precision", ">Error", ">Saves")
+    for row in rows:
+        grid.add_row(plain(row.name + digest.times(row.copies)), row.precision, row.error, row.saved)
+    return grid if rows else None
+
+
 def verdict(verification: Verification | None) -> Text:
     headline, rest = digest.verdict(verification)
     colour = "yellow" if verification is None else "green" if verification.passed else "red"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
@@ -54,8 +55,8 @@ def _keeps_finite(node: Node, finite: set[Node], weights: set[Node]) -> bool:
         for leaf in leaves
     ):
         return False
-    if is_tensor(node) and dtype(node).itemsize < 4:
-        return False  # half precision overflows in ordinary use
+    if is_tensor(node) and dtype(node).itemsize < 4 and dtype(node) != torch.bfloat16:
+        return False  # fp16 overflows in ordinary use
     if packet(node) is aten.mean:
         sizes = shape(operand(node))
         reduced = [sizes[dim] for dim in given.get("dim") or range(len(sizes))] if sizes else []

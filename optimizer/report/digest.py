@@ -1,5 +1,6 @@
 """Boils records down to what a person reads. The terminal, Markdown and HTML views all start from here."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from frostfold.report.advice import REASONS, cure_for_refusal
-from frostfold.report.records import Cost, FoldedValue, Report, Summary, Verification
+from frostfold.report.records import Cost, FoldedValue, LayerPrecision, Report, Summary, Verification
 from frostfold.sizes import format_flops, format_size
 
 _Item = TypeVar("_Item")
@@ -51,6 +52,15 @@ class NearMiss:
     reason: str
     cure: str
     copies: int
+
+
+@dataclass(frozen=True)
+class PrecisionRow:
+    name: str
+    copies: int
+    precision: str
+    error: str
+    saved: str
 
 
 def printable(text: object) -> str:
@@ -183,6 +193,26 @@ def near_misses(report: Report) -> list[NearMiss]:
     return near
 
 
+def precision_rows(report: Report, *, everything: bool = False) -> list[PrecisionRow]:
+    """Repeated layers of one precision share a row, unless `everything` is wanted. Errors add up as squares."""
+
+    def row(layers: list[LayerPrecision]) -> PrecisionRow:
+        errors = [layer.error for layer in layers if layer.error]
+        saved = sum(layer.microseconds_saved or 0 for layer in layers)
+        return PrecisionRow(
+            shared_name(layer.module or layer.node for layer in layers),
+            len(layers),
+            " ".join([layers[0].precision, *(f"({layer.scheme})" for layer in layers if everything and layer.scheme)]),
+            f"{math.hypot(*errors):.1e}" if errors else "",
+            f"{saved / 1e3:.2f} ms" if saved else "",
+        )
+
+    def kind(layer: LayerPrecision) -> Hashable:
+        return layer.node if everything else (any_layer(layer.module or layer.node), layer.precision)
+
+    return list(map(row, grouped(report.precision.layers if report.precision else [], kind)))
+
+
 def verdict(verification: Verification | None) -> tuple[str, str]:
     """A headline, and the rest of its sentence."""
     if verification is None:
@@ -191,6 +221,9 @@ def verdict(verification: Verification | None) -> tuple[str, str]:
         return "Different" if verification.could_run else "Cannot verify", f": {verification.failure}"
     error = f"largest error {verification.error:.1e}" if verification.error else "identical"
     calls = f"{counted(len(verification.cases), 'call')} on {verification.device}"
+    if verification.is_budget:
+        top1 = "" if verification.top1_agreement is None else f", top-1 agreement {verification.top1_agreement:.1%}"
+        return "Within budget", f" on {calls}: error {verification.error:.2g} of {verification.tolerance:g}{top1}"
     return "Verified", f" by {calls}: {error} (tolerance {verification.tolerance:.0e})"
 
 

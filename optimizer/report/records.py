@@ -110,6 +110,26 @@ class KernelChoice:
 
 
 @dataclass(frozen=True)
+class LayerPrecision:
+    """`error` is that of the outputs if only this layer changes. int8 and auto measure it, and the time saved."""
+
+    node: str
+    module: str
+    weight: list[int]
+    precision: str
+    scheme: str = ""
+    error: float | None = None
+    microseconds_saved: float | None = None
+
+
+@dataclass(frozen=True)
+class Precision:
+    layers: list[LayerPrecision]
+    calibration: list[str]
+    held_out: list[str]
+
+
+@dataclass(frozen=True)
 class Verification:
     passed: bool
     could_run: bool
@@ -118,6 +138,10 @@ class Verification:
     tolerance: float
     failure: str | None
     device: str = "cpu"
+    #: Whether `error` is a relative L2 error, and `tolerance` its budget.
+    is_budget: bool = False
+    #: Under a budget, the share of rows of logits whose largest entry is the same.
+    top1_agreement: float | None = None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -228,6 +252,7 @@ class Report:
     refusals: list[Rewrite]
     kernels: list[KernelChoice]
     warnings: list[str]
+    precision: Precision | None = None
     verification: Verification | None = None
     files: dict[str, int] = field(default_factory=dict)
 

@@ -14,6 +14,7 @@ from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects
 from frostfold.fusion.backends import callees_of_groups
 from frostfold.nodes import fake, is_tensor
+from frostfold.precision.loading import install_kernels
 from frostfold.program import Program
 from frostfold.runtime.calling import Calling
 from frostfold.runtime.codegen import Function, compile_graph
@@ -40,17 +41,20 @@ class Executable:
 
     def __init__(self, program: Program) -> None:
         self._calling = Calling(program)
+        kernels = install_kernels(program)
         self._packings = loading.plan_packing(program)
         self._output_count = len(program.user_outputs())
-        callees = callees_of_groups(program.graph)
+        callees = callees_of_groups(program.graph) | kernels
         self._careful = self._ordinary = compile_graph(program.graph, program.user_inputs, _outputs(program), callees)
         self._replayed_inputs = (
             list(map(fake, program.user_inputs)) if is_on_gpu(program) and can_replay(program) else []
         )
         self._sound: set[Node] = set()
         self._watched: list[int] = []
-        if self._packings and loading.clamps_in(program):
-            self._fuse_clamps(program, callees)
+        if self._packings or kernels:
+            loading.keep_freed_memory()
+            if loading.clamps_in(program):
+                self._fuse_clamps(program, callees)
         # Autograd's bookkeeping of views is half the cost of a small op. Custom ops and regions may rely on it.
         is_plain = not any(map(ops.is_opaque, program.graph.nodes))
         self._dispatch: Any = torch._C._AutoDispatchBelowADInplaceOrView if is_plain else torch.no_grad

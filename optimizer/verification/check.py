@@ -3,18 +3,21 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from frostfold import structures
 from frostfold.analysis import ops
 from frostfold.errors import first_line
-from frostfold.nodes import dtype, is_tensor, walk
+from frostfold.nodes import aten, dtype, is_tensor, operand, packet, rank, shape, walk
 from frostfold.options import StrPath
 from frostfold.placement import is_available
+from frostfold.precision.loading import marked_layers, unmarked
 from frostfold.program import Program
 from frostfold.report.records import Verification
 from frostfold.tensors import share_storage
@@ -24,22 +27,38 @@ from frostfold.verification.runner import Runner
 
 # A tensor this small has no typical magnitude of its own, so its values from all calls are judged together.
 _TINY = 64
+_AFTER_LOGITS = ops.RESHAPES | ops.CASTS | ops.named("softmax log_softmax _softmax _log_softmax alias contiguous")
 
 
 class _Mismatch(Exception):
     pass
 
 
-def check(original: Program, candidate: Program, *, inputs: StrPath | None = None, exact: bool = False) -> Verification:
+def check(
+    original: Program,
+    candidate: Program,
+    *,
+    inputs: StrPath | None = None,
+    exact: bool = False,
+    budget: float | None = None,
+) -> Verification:
+    """With a `budget`, that much relative L2 error is allowed. Without, only what rounding explains."""
     # A pinned program rightly refuses the sizes that the original admits.
     is_pinned = candidate.provenance.get("options", {}).get("pin")
     cases = InputMaker(candidate if is_pinned else original).cases(inputs)
     device = _device_for(candidate)
-    judge = _Judge(0.0 if exact else _tolerance(original), device)
+    if budget is None:
+        judge = _Judge(0.0 if exact else _tolerance(original), device)
+        # Layers that an earlier run lowered are compared as the file states them.
+        candidate = unmarked(candidate) if marked_layers(candidate) else candidate
+    else:
+        judge = _BudgetJudge(
+            budget, device, _logits(original), {case.label for case in cases if inputs is None or case.is_given}
+        )
     try:
         _require_same_interface(original, candidate)
         candidates = [Runner(candidate, device)]
-        if candidate.provenance.get("options", {}).get("target", "portable") != "portable":
+        if candidate.provenance.get("options", {}).get("target", "portable") != "portable" or marked_layers(candidate):
             candidates.append(Runner(candidate, device, as_loaded=True))
         # Each device has its own random numbers.
         is_random = any(map(ops.is_random, walk(original.graph)))
@@ -116,11 +135,13 @@ class _Judge:
                     torch.tensor(v, dtype=torch.float64 if isinstance(v, float) else None) for v in (one, other)
                 )
             if isinstance(one, Tensor):
-                one, other = one.to_dense().cpu(), other.to_dense().cpu()
-                if one.numel() <= _TINY:
-                    self._tiny[name].append((one.flatten().clone(), other.flatten().clone()))
-                else:
-                    self._measure(name, one, other, f" on {label}")
+                self._compare(name, one.to_dense().cpu(), other.to_dense().cpu(), label)
+
+    def _compare(self, name: str, expected: Tensor, actual: Tensor, label: str) -> None:
+        if expected.numel() <= _TINY:
+            self._tiny[name].append((expected.flatten().clone(), actual.flatten().clone()))
+        else:
+            self._measure(name, expected, actual, f" on {label}")
 
     def _measure(self, name: str, expected: Tensor, actual: Tensor, where: str) -> None:
         error = compare.error(expected, actual)
@@ -130,6 +151,52 @@ class _Judge:
             raise _Mismatch(f"{name} has other {kind}{where}")
         if error > self._tolerance:
             raise _Mismatch(f"{name} is off by {error:.1e}{where}, and the tolerance is {self._tolerance:.1e}")
+
+
+class _BudgetJudge(_Judge):
+    """The budget binds on the cases in `judged`. The others are noise, and need only give the right kind of result."""
+
+    def __init__(self, budget: float, device: str, logits: set[str], judged: set[str]) -> None:
+        super().__init__(budget, device)
+        self._logits, self._judged = logits, judged
+        self._worst = ""
+        self._agreements: dict[tuple[str, str], Tensor] = {}
+
+    def verdict(self, failure: str | None) -> Verification:
+        if failure is None and self._error > self._tolerance:
+            failure = f"{self._worst} is off by {self._error:.3g}, and --max-error is {self._tolerance:g}"
+        top1 = float(torch.cat([*self._agreements.values()]).float().mean()) if self._agreements else None
+        judged = [label for label in self._labels if label in self._judged]
+        return replace(super().verdict(failure), cases=judged, is_budget=True, top1_agreement=top1)
+
+    def _compare(self, name: str, expected: Tensor, actual: Tensor, label: str) -> None:
+        error = compare.relative_error(expected, actual)
+        if error == float("inf"):
+            self._error = error
+            raise _Mismatch(f"{name} has other NaNs, infinities or zeros on {label}")
+        if label not in self._judged:
+            return
+        if error > self._error:
+            self._error, self._worst = error, f"{name} on {label}"
+        if name in self._logits and expected.numel():
+            agrees = (expected.argmax(-1) == actual.argmax(-1)).flatten()
+            self._agreements[name, label] = agrees & self._agreements.get((name, label), agrees)
+
+
+def _logits(program: Program) -> set[str]:
+    """The outputs that come straight from a linear layer, or from its softmax."""
+
+    def is_logits(node: Node) -> bool:
+        while packet(node) in _AFTER_LOGITS:
+            node = operand(node)
+        return packet(node) in (aten.linear, aten.addmm)
+
+    outputs = enumerate(program.user_outputs())
+    return {
+        f"output {index}"
+        for index, node in outputs
+        if is_tensor(node) and rank(node) and shape(node)[-1] != 1 and is_logits(node)
+    }
 
 
 def _kind(value: Any) -> str:

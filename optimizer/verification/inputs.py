@@ -1,7 +1,7 @@
 """Valid inputs for a program: its example, others like it, other sizes, and the user's own."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ class Case:
     inputs: list[Any]
     #: A made-up input may break rules that no guard states. If the original fails on one, it is passed over.
     made_up: bool = True
+    #: Whether it is one of the user's own.
+    is_given: bool = False
 
 
 class InputMaker:
@@ -59,12 +61,12 @@ class InputMaker:
         return with_strides(values.to(like.dtype), dense_strides(sizes, [stride or 1 for stride in strides]))
 
     def typical(self, given: StrPath | None) -> list[Any]:
-        return self._example if given is None else self._read(Path(given))[0].inputs
+        return self._example if given is None else self.read(given)[0].inputs
 
     def cases(self, given: StrPath | None) -> list[Case]:
         cases = [Case("the example" if self._stored else "made-up inputs", self._example, made_up=not self._stored)]
         if given is not None:
-            cases += self._read(Path(given))
+            cases += self.read(given)
         else:
             cases += [
                 Case(f"variation {n + 1} of the example", self._varied(self._example, n)) for n in range(_VARIATIONS)
@@ -139,13 +141,33 @@ class InputMaker:
             return value
         return fresh.copy_(torch.randint(int(low), int(high) + 1, value.shape, generator=self._random))
 
-    def _read(self, path: Path) -> list[Case]:
+    def how_to_save(self) -> str:
+        entries = ", ".join(f'"{node.name}": ...' for node in self._nodes if is_tensor(node))
+        call = f'safetensors.torch.save_file({{{entries}}}, "inputs/0.safetensors")'
+        return f"Save eight or more typical ones, each with {call}, and pass --inputs inputs."
+
+    def read(self, given: StrPath) -> list[Case]:
+        path = Path(given)
         files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
         if not files:
             raise UnusableInput(f"--inputs: {path} holds no .safetensors file.")
-        return [Case(file.name, self._read_file(file), made_up=False) for file in files]
+        return [case for file in files for case in self._read_file(file)]
 
-    def _read_file(self, file: Path) -> list[Any]:
+    def halved(self, cases: list[Case]) -> list[Case]:
+        """A lone batch as two, if the program takes those."""
+        rows = _batch_size(cases[0].inputs) if len(cases) == 1 else 0
+        return (rows > 1 and self._batches(cases[0], (rows + 1) // 2)) or cases
+
+    def _batches(self, case: Case, size: int | None) -> list[Case]:
+        """The case cut along its first axis, which goes if `size` is None. Empty unless the program takes each part."""
+        parts = []
+        for start in range(0, _batch_size(case.inputs), size or 1):
+            place = slice(start, start + size) if size else start
+            flat = [value[place] if isinstance(value, Tensor) else value for value in case.inputs]
+            parts.append(replace(case, label=f"{case.label}[{start}{f':{start + size}' if size else ''}]", inputs=flat))
+        return parts if all(self.calling.accepts(part.inputs) for part in parts) else []
+
+    def _read_file(self, file: Path) -> list[Case]:
         try:
             tensors = load_file(file)
         except (SafetensorError, OSError) as error:
@@ -157,8 +179,17 @@ class InputMaker:
             if tensors[name].dtype != dtype:
                 raise UnusableInput(f"--inputs: {name} in {file} is {tensors[name].dtype}, and must be {dtype}.")
         flat = [tensors.get(node.name, usual) for node, usual in zip(self._nodes, self._example, strict=True)]
+        case = Case(file.name, flat, made_up=False, is_given=True)
         try:
             self.calling.check(flat)
         except InputRejected as error:
+            if several := self._batches(case, None) or self._batches(case, _batch_size(self._example)):
+                return several
             raise UnusableInput(f"--inputs: in {file}, {error}") from error
-        return flat
+        return [case]
+
+
+def _batch_size(flat: list[Any]) -> int:
+    """The first size that all tensors share, or 0."""
+    sizes = {len(value) if value.dim() else 0 for value in flat if isinstance(value, Tensor)}
+    return sizes.pop() if len(sizes) == 1 else 0

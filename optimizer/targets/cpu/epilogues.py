@@ -29,6 +29,7 @@ CONVS = _available("_convolution_pointwise", "_convolution_transpose_pointwise")
 KERNELS = (*CONVS, *_available("_linear_pointwise"))
 _PLAIN_ACTIVATIONS = {aten.silu: "swish", aten.sigmoid: "sigmoid", aten.tanh: "tanh", aten.hardswish: "hardswish"}
 _ACTIVATIONS = (*_PLAIN_ACTIVATIONS, aten.gelu, aten.leaky_relu)
+_BY_NAME = {op.__name__: op for op in _ACTIVATIONS}
 _BINARIES = {aten.add: "add", aten.mul: "mul"}
 
 
@@ -57,20 +58,25 @@ def _viewed_again(g: Rewriter, result: Node, views: list[Node]) -> Node:
     return result
 
 
+def activation_of(node: Node) -> tuple[Any, ...] | None:
+    """oneDNN's arguments for an activation that keeps NaNs, in place or not."""
+    op = (
+        _BY_NAME.get(getattr(packet(node), "__name__", "").rstrip("_"))
+        if str(node.target).startswith("aten.")
+        else None
+    )
+    if op is aten.gelu:
+        return "gelu", [None], arguments(node)["approximate"]
+    if op is aten.leaky_relu:
+        slope = arguments(node)["negative_slope"]
+        return None if isinstance(slope, Node) or abs(slope) < 1e-30 else ("leaky_relu", [float(slope)], "")
+    return None if op is None else (_PLAIN_ACTIVATIONS[op], [None], "")
+
+
 @rule(NAME, _ACTIVATIONS, exact=False)
 def fuse_activation(g: Rewriter, node: Node) -> Replacement:
-    found, given = _kernel_behind(g, operand(node), ops.PERMUTES | {aten.slice}), arguments(node)
-    activation: tuple[Any, ...]
-    if g.op(node) is aten.gelu:
-        activation = ("gelu", [None], given["approximate"])
-    elif g.op(node) is aten.leaky_relu:
-        slope = given["negative_slope"]
-        if isinstance(slope, Node) or abs(slope) < 1e-30:
-            return None
-        activation = ("leaky_relu", [float(slope)], "")
-    else:
-        activation = (_PLAIN_ACTIVATIONS[g.op(node)], [None], "")
-    args = found and with_activation(found[0], activation)
+    found, activation = _kernel_behind(g, operand(node), ops.PERMUTES | {aten.slice}), activation_of(node)
+    args = found and activation and with_activation(found[0], activation)
     return _viewed_again(g, g.call(found[0].target, *args), found[1]) if found and args else None
 
 

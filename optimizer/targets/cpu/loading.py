@@ -23,6 +23,7 @@ from frostfold.targets.cpu.lowering import AT_LOAD
 
 #: The largest length of an input for which `fuse_clamps` assumes that no value overflows.
 _LARGEST_ORDINARY = 1e9
+_PACKABLE = (torch.float32, torch.bfloat16, torch.float16)
 _CONV_GEOMETRY = ("padding", "output_padding", "stride", "dilation", "groups")
 
 #: How to pack one weight: the placeholders of the results, the function, and its further arguments.
@@ -42,7 +43,7 @@ def plan_packing(program: Program) -> dict[Node, list[Packing]]:
             not program.is_weight(weight)
             or weight in volatile
             or not fake(weight).is_cpu
-            or dtype(weight) != torch.float32
+            or dtype(weight) not in _PACKABLE
         ):
             continue
         function, settings = _recipe(node)
@@ -53,7 +54,6 @@ def plan_packing(program: Program) -> dict[Node, list[Packing]]:
             known.append((stand_ins, function, settings))
         _use_packed(node, stand_ins)
     _write_into_residuals(program)
-    _keep_freed_memory()
     return packings
 
 
@@ -115,7 +115,7 @@ def _write_into_residuals(program: Program) -> None:
         node.target, node.args = mkldnn._convolution_pointwise_.binary, (residual, source, *rest)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large blocks back to the system, and each call then faults its activations in again.
 
     It raises that threshold to the largest block freed so far, up to 32 MiB, so free one of nearly that size.
@@ -133,7 +133,7 @@ def is_ordinary(value: Tensor) -> bool:
 
 def is_finite(weight: Tensor) -> bool:
     if weight.is_floating_point() or weight.is_complex():
-        return weight.dtype in (torch.float32, torch.float64) and math.isfinite(weight.sum())
+        return weight.dtype in (torch.bfloat16, torch.float32, torch.float64) and math.isfinite(weight.sum())
     return True
 
 

@@ -1,0 +1,89 @@
+"""bf16 and fp16. A layer casts its input down and its result up, and casts between neighbours then cancel."""
+
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from frostfold.analysis import ops
+from frostfold.nodes import arguments, aten, dtype, is_tensor, operand
+from frostfold.precision import sites
+from frostfold.rewrite import build
+from frostfold.rewrite.rewriter import Rewriter
+from frostfold.rewrite.rule import Replacement, rule
+from frostfold.rules.layers import Layer
+
+NAME = "cancel-casts"
+# Every other op stays in fp32: norms, softmax, attention, reductions, exponentials.
+_ACTIVATIONS = ops.named("relu relu6 hardtanh leaky_relu gelu silu hardswish")
+_MOVES = ops.RESHAPES | ops.PERMUTES | ops.named("slice contiguous pad constant_pad_nd max_pool2d")
+_JOINS = ops.named("add mul cat")
+
+
+def layer_in(g: Rewriter, layer: Layer, half: torch.dtype) -> Node:
+    weight, bias = _rounded(g, layer.weight, half), layer.bias and _rounded(g, layer.bias, half)
+    source = build.cast(g, layer.input, half)
+    if sites.has_kernels(layer):
+        result = sites.marked(g, layer, {}, input=source, weight=sites.as_image(g, layer, weight), bias=bias)
+    else:
+        result = replace(layer, input=source, weight=weight, bias=bias).build(g, checked=False)
+    return build.cast(g, result, torch.float32)
+
+
+def embedding_in(g: Rewriter, node: Node, table: Node, half: torch.dtype) -> Node:
+    return build.cast(g, build.again(g, node, _rounded(g, table, half)), torch.float32)
+
+
+def _rounded(g: Rewriter, weight: Node, half: torch.dtype) -> Node:
+    g.require_within(weight, torch.finfo(half).max, f"the weight is not finite in {str(half).removeprefix('torch.')}")
+    return build.cast(g, weight, half)
+
+
+def _is_cast(g: Rewriter, node: Node) -> bool:
+    return g.op(node) is aten._to_copy and node.kwargs.keys() == {"dtype"}
+
+
+def _narrow_source(g: Rewriter, node: Node) -> Node | None:
+    is_widening = _is_cast(g, node) and dtype(node) == torch.float32 and dtype(operand(node)) in sites.HALVES.values()
+    return operand(node) if is_widening else None
+
+
+def _is_narrowed(g: Rewriter, node: Node, depth: int = 6) -> bool:
+    """Whether the value soon reaches a cast back down, so that moving a cast past it pays."""
+    return depth > 0 and any(
+        (_is_cast(g, user) and dtype(user) in sites.HALVES.values())
+        or (g.op(user) in _MOVES | _ACTIVATIONS | _JOINS and _is_narrowed(g, user, depth - 1))
+        for user in node.users
+    )
+
+
+@rule(NAME, (aten._to_copy,), exact=False)
+def cancel_casts(g: Rewriter, node: Node) -> Replacement:
+    """down(up(x)) = x"""
+    source = _narrow_source(g, operand(node)) if _is_cast(g, node) else None
+    return source if source and dtype(source) == dtype(node) else None
+
+
+@rule(NAME, _ACTIVATIONS | _MOVES | _JOINS, exact=False)
+def widen_later(g: Rewriter, node: Node) -> Replacement:
+    """f(up(x)) = up(f(x))"""
+    sources = {value: _narrow_source(g, value) for value in node.all_input_nodes if is_tensor(value)}
+    halves = {source and dtype(source) for source in sources.values()}
+    if len(halves) != 1 or None in halves or not is_tensor(node):
+        return None
+    feeds_activation = all(g.op(user) in _ACTIVATIONS for user in node.users)
+    if g.op(node) not in _ACTIVATIONS and not (_is_narrowed(g, node) or feeds_activation):
+        return None
+    if g.op(node) in _JOINS:
+        # A sum that a norm reads is a residual stream, in which rounding would pile up. In fp16 it could overflow.
+        is_stream = any(g.op(user) not in _MOVES | _ACTIVATIONS | _JOINS | ops.CASTS for user in node.users)
+        if is_stream or halves == {torch.float16}:
+            return None
+    if arguments(node).get("value"):  # padding that the narrow dtype may not hold
+        return None
+    args, kwargs = map_arg((node.args, node.kwargs), lambda value: sources.get(value) or value)
+    return build.cast(g, g.call(node.target, *args, **kwargs), torch.float32)
+
+
+RULES = (cancel_casts, widen_later)

@@ -1,0 +1,115 @@
+"""How one layer is quantized: the arithmetic on its weight, and the choice of a scheme by trying each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frostfold.nodes import aten
+from frostfold.precision.kernels import TOP, Levels
+from frostfold.precision.observers import MinMax
+
+#: Runs an op or adds it to a graph, so that what is measured is what is built.
+Call = Callable[..., Any]
+
+_LARGEST_WEIGHT = 127
+_CHANNELS_TRIED = 256
+# A scheme that costs more time must lower the layer's error by this factor.
+_WORTH_IT = 1.05
+_MOST_SMOOTHING = 1e3
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A smoothed layer reads `(x - mean) / spread`, or `x / spread` if it is not centred."""
+
+    levels: Levels
+    #: Of each input channel, shaped to broadcast against the weight.
+    mean: Tensor
+    spread: Tensor | None = None
+    is_centred: bool = False
+
+    def __str__(self) -> str:
+        return ("static" if self.levels.step else "per token") + ", smoothed" * (self.spread is not None)
+
+    def smoothed(self, x: Tensor) -> Tensor:
+        return x if self.spread is None else (x - self.mean if self.is_centred else x) / self.spread
+
+    def weights(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        return quantize_layer(run, weight, weight.dim(), bias, self.mean, self.spread, self.is_centred)
+
+
+def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+def round_rows(call: Call, weight: Any, rank: int) -> tuple[Any, Any]:
+    """Whole numbers, still as floats, and the scale of each output channel."""
+    largest = call(aten.amax.default, call(aten.abs.default, weight), list(range(1, rank)), True)
+    scales = call(aten.clamp_min.default, call(aten.div.Tensor, largest, _LARGEST_WEIGHT), torch.finfo().tiny)
+    return call(aten.round.default, call(aten.div.Tensor, weight, scales)), scales
+
+
+def quantize_layer(
+    call: Call, weight: Any, rank: int, bias: Any, mean: Any, spread: Any, is_centred: bool
+) -> tuple[Any, Any, Any]:
+    """The int8 weight, its scales, and a bias with which the result on the mean input is exact."""
+    scaled = weight if spread is None else call(aten.mul.Tensor, weight, spread)
+    whole, scales = round_rows(call, scaled, rank)
+    missing = weight
+    if not is_centred:
+        rounded = call(aten.mul.Tensor, whole, scales)
+        missing = call(aten.sub.Tensor, weight, rounded if spread is None else call(aten.div.Tensor, rounded, spread))
+    correction = call(aten.sum.dim_IntList, call(aten.mul.Tensor, missing, mean), list(range(1, rank)))
+    corrected = correction if bias is None else call(aten.add.Tensor, correction, bias)
+    return call(aten._to_copy.default, whole, dtype=torch.int8), scales, corrected
+
+
+def for_conv(observer: MinMax, weight: Tensor, groups: int) -> Scheme:
+    mean = observer.mean.reshape(groups, -1).repeat_interleave(len(weight) // groups if groups > 1 else 1, 0)
+    return Scheme(observer.levels(), mean.reshape(*mean.shape, *(1,) * (weight.dim() - 2)))
+
+
+def for_linear(observer: MinMax, weight: Tensor) -> Scheme:
+    """The cheapest scheme that no other clearly beats on the observer's rows."""
+    rows, mean = observer.sample, observer.mean
+    reach = weight.square().mean(0).sqrt()
+    weight = weight[:: -(-len(weight) // _CHANNELS_TRIED)]
+    expected = rows @ weight.T
+
+    def error(scheme: Scheme) -> float:
+        whole, scales, bias = scheme.weights(weight, None)
+        actual = torch.addmm(bias, _rounded(scheme.smoothed(rows), scheme.levels), (whole * scales).T)
+        return float((actual - expected).norm().nan_to_num(torch.inf))
+
+    def per_token(extent: Tensor | None, is_centred: bool = False) -> Scheme:
+        spread = None if extent is None else _spread(extent, reach)
+        seen = Scheme(Levels(0), mean, spread, is_centred).smoothed(rows)
+        low, high = seen.amin(1).clamp(max=0), seen.amax(1).clamp(min=0)
+        zero = round(TOP * float((low / (low - high)).nanmean().nan_to_num(0.5)))
+        return Scheme(Levels(min(max(zero, 2), TOP - 2)), mean, spread, is_centred)
+
+    extents = (torch.maximum(observer.high - mean, mean - observer.low), (rows - mean).square().mean(0).sqrt())
+    static = [Scheme(observer.levels(), mean)] if observer.levels().step else []
+    cheap = (*static, per_token(None), per_token(torch.maximum(observer.high, -observer.low)))
+    centred = (per_token(extent, is_centred=True) for extent in extents)
+    errors = [(scheme, error(scheme)) for scheme in cheap]
+    errors += sorted(((scheme, error(scheme)) for scheme in centred), key=lambda pair: pair[1])
+    least = min(amount for _, amount in errors)
+    return next(scheme for scheme, amount in errors if amount <= _WORTH_IT * least)
+
+
+def _spread(extent: Tensor, reach: Tensor) -> Tensor:
+    """Shares each channel's magnitude evenly between the input and the weight, as SmoothQuant does."""
+    # A channel that was quiet in calibration need not stay so.
+    extent, reach = (values.maximum(values.median() / 4).clamp_min(1e-20) for values in (extent, reach))
+    spread = (extent / reach).sqrt()
+    return (spread / spread.median()).clamp(1 / _MOST_SMOOTHING, _MOST_SMOOTHING)
+
+
+def _rounded(rows: Tensor, levels: Levels) -> Tensor:
+    above = TOP - levels.zero
+    step = levels.step or torch.maximum(rows.amax(1, True) / above, -rows.amin(1, True) / levels.zero).clamp_min(1e-30)
+    return (rows / step).round().clamp(-levels.zero, above) * step

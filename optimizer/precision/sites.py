@@ -1,0 +1,71 @@
+"""The layers that can change precision, and the form that they take in a file."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from frostfold.nodes import aten, dtype, example_shape, fake, is_static, rank, shape
+from frostfold.precision.kernels import Shapes
+from frostfold.rewrite.layouts import is_channels_last
+from frostfold.rewrite.rewriter import Rewriter
+from frostfold.rules.layers import Layer, read_layer
+from frostfold.targets.cpu.kernels import conv_arguments
+from frostfold.targets.cpu.lowering import as_2d, is_lowerable
+
+NAME = "precision"
+#: In a layer's custom metadata: `frostfold.load` may give it a low-precision kernel. For int8, this holds its levels.
+MARK = "frostfold_precision"
+FP32, BF16, INT8 = "fp32", "bf16", "int8"
+HALVES = {BF16: torch.bfloat16, "fp16": torch.float16}
+
+
+def fp32_layers(g: Rewriter) -> list[Layer]:
+    layers = (read_layer(g, node) for node in g.program.graph.nodes if node.users)
+    return [layer for layer in layers if layer and dtype(layer.node) == torch.float32]
+
+
+def has_kernels(layer: Layer) -> bool:
+    """Linear layers, and plain convs of one or two dimensions."""
+    return is_lowerable(layer) and rank(layer.node) > 1 and len(layer.kernel) < 3 and not layer.geometry.transposed
+
+
+def shapes_of(layer: Layer) -> Shapes:
+    """A 1d conv is a 2d conv of height one."""
+    sizes = example_shape(layer.input)
+    return Shapes(
+        (*sizes[:2], 1, sizes[2]) if len(layer.kernel) == 1 else sizes,
+        conv_arguments(as_2d(layer.geometry)) if layer.kernel else (),
+        not is_static(shape(layer.input)),
+    )
+
+
+def as_image(g: Rewriter, layer: Layer, value: Node) -> Node:
+    """A conv's input or weight with four dimensions, in channels-last."""
+    if len(layer.kernel) == 1:
+        value = g.call(aten.unsqueeze.default, value, 2)
+    if not layer.kernel or is_channels_last(fake(value)):
+        return value
+    return g.call(aten.contiguous.default, value, memory_format=torch.channels_last)
+
+
+def marked(g: Rewriter, layer: Layer, mark: dict[str, Any], **operands: Node | None) -> Node:
+    """The layer as an ATen op, which is right on any processor. The weight must have been through `as_image`."""
+    new = replace(layer, **operands)  # type: ignore[arg-type]
+    if layer.kernel:
+        padding, stride, dilation, groups = shapes_of(layer).conv
+        source = as_image(g, layer, new.input)
+        result = g.call(aten.conv2d.default, source, new.weight, new.bias, stride, padding, dilation, groups)
+    else:
+        result = g.call(aten.linear.default, new.input, new.weight, new.bias)
+    result.meta["custom"] = result.meta.get("custom", {}) | {MARK: mark}
+    return g.call(aten.squeeze.dim, result, 2) if len(layer.kernel) == 1 else result
+
+
+def table_of(g: Rewriter, node: Node) -> Node | None:
+    """The constant fp32 table that an embedding reads."""
+    if g.op(node) is not aten.embedding or node in g.constants or dtype(node) != torch.float32:
+        return None
+    table = node.all_input_nodes[0]
+    return table if table in g.constants and 0 not in shape(table) else None

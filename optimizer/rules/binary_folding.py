@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.nodes import arguments, aten, dtype, operand, rank, shape
+from frostfold.nodes import arguments, aten, dtype, inherit_origin, operand, rank, shape
 from frostfold.rewrite import build
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.rewrite.rule import Refusal, Replacement, rule
@@ -64,7 +64,9 @@ def _scale_inputs(g: Rewriter, layer: Layer, source: Node, scale: Node | None, s
     wide = layer.widened(g)
     weight = wide.scale_weight(g, scale, outputs=False) if scale else layer.weight
     bias = build.add(g, wide.bias, wide.response(g, shift)) if shift else layer.bias
-    return replace(layer, input=source, weight=weight, bias=bias).build(g)
+    built = replace(layer, input=source, weight=weight, bias=bias).build(g)
+    inherit_origin(built, layer.node)
+    return built
 
 
 @rule("fold-affine-forward", AFFINES, exact=False)

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-hub test-wheel test-browser readme fuzz lint format bench test-gpu bench-gpu clean
+.PHONY: demo test test-hub test-wheel test-browser readme fuzz lint format bench bench-precision test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -40,6 +40,9 @@ format: .venv/.dev
 bench: .venv/.bench
 	$(QUIET) $(BIN)/python -m benchmarks.race --save build/bench/speedups.json $(ARGS)
 	$(BIN)/python -m benchmarks.chart build/bench/speedups.json build/bench/speedups.svg
+
+bench-precision: .venv/.bench
+	$(QUIET) $(BIN)/python -m benchmarks.precision $(ARGS)
 
 # These use the machine's own Python and torch, and install nothing.
 IN_PLACE := PYTHONPATH=build/packages:$$PYTHONPATH

@@ -83,30 +83,38 @@ class Entry:
         return run
 
     def onnxruntime(self) -> Run:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 3
-        session = onnxruntime.InferenceSession(self.onnx, options, providers=["CPUExecutionProvider"])
-        return partial(
-            session.run, None, {given.name: self.inputs[given.name].numpy() for given in session.get_inputs()}
-        )
+        return partial(onnxruntime_on(self.onnx), self.inputs)
 
     def openvino(self) -> Run:
-        import openvino
-
         # Its default on a processor with bf16 is to compute in bf16.
-        settings = {
-            "INFERENCE_PRECISION_HINT": "f32",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            "PERFORMANCE_HINT": "LATENCY",
-            "ENABLE_CPU_PINNING": False,
-        }
-        model = openvino.Core().compile_model(self.onnx, "CPU", settings)
-        request = model.create_infer_request()
-        feed = {given.any_name: self.inputs[given.any_name].numpy() for given in model.inputs}
-        return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+        return partial(openvino_on(self.onnx, "f32"), self.inputs)
+
+
+def onnxruntime_on(path: Path) -> Callable[[dict[str, Any]], Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [given.name for given in session.get_inputs()]
+    return lambda inputs: session.run(None, {name: inputs[name].numpy() for name in names})
+
+
+def openvino_on(path: Path, precision: str) -> Callable[[dict[str, Any]], Any]:
+    import openvino
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": precision,
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_CPU_PINNING": False,
+    }
+    model = openvino.Core().compile_model(path, "CPU", settings)
+    request, names = model.create_infer_request(), [given.any_name for given in model.inputs]
+    return lambda inputs: request.infer(
+        {name: inputs[name].numpy() for name in names}, share_inputs=True, share_outputs=True
+    ).to_tuple()
 
 
 LABELS = {

@@ -17,7 +17,7 @@ from frostfold.timing import interleave
 from frostfold.verification.compare import error
 
 _WRONG = 2e-3
-_PAUSE = 0.05
+PAUSE = 0.05
 
 
 def race(model: str, contestants: list[str], folder: Path, seconds: float) -> dict[str, float]:
@@ -38,7 +38,7 @@ def race(model: str, contestants: list[str], folder: Path, seconds: float) -> di
             print(f"{model}: {LABELS[contestant]} is left out: {str(problem)[:200]}", file=sys.stderr)
         else:
             runs[contestant] = run
-    return dict(zip(runs, map(statistics.median, interleave(list(runs.values()), seconds, _PAUSE)), strict=True))
+    return dict(zip(runs, map(statistics.median, interleave(list(runs.values()), seconds, PAUSE)), strict=True))
 
 
 def row(label: str, milliseconds: str, speedups: dict[str, float], contestants: list[str]) -> str:

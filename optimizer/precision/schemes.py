@@ -91,12 +91,15 @@ def for_linear(observer: MinMax, weight: Tensor) -> Scheme:
         zero = round(TOP * float((low / (low - high)).nanmean().nan_to_num(0.5)))
         return Scheme(Levels(min(max(zero, 2), TOP - 2)), mean, spread, is_centred)
 
-    extents = (torch.maximum(observer.high - mean, mean - observer.low), (rows - mean).square().mean(0).sqrt())
+    def best_smoothed(is_centred: bool) -> tuple[Scheme, float]:
+        centre = mean * is_centred
+        peak, typical = torch.maximum(observer.high - centre, centre - observer.low), (rows - centre).square().mean(0)
+        tried = (per_token(extent, is_centred) for extent in (peak, typical.sqrt()))
+        return min(((scheme, error(scheme)) for scheme in tried), key=lambda pair: pair[1])
+
     static = [Scheme(observer.levels(), mean)] if observer.levels().step else []
-    cheap = (*static, per_token(None), per_token(torch.maximum(observer.high, -observer.low)))
-    centred = (per_token(extent, is_centred=True) for extent in extents)
-    errors = [(scheme, error(scheme)) for scheme in cheap]
-    errors += sorted(((scheme, error(scheme)) for scheme in centred), key=lambda pair: pair[1])
+    errors = [(scheme, error(scheme)) for scheme in (*static, per_token(None))]
+    errors += [best_smoothed(is_centred=False), best_smoothed(is_centred=True)]
     least = min(amount for _, amount in errors)
     return next(scheme for scheme, amount in errors if amount <= _WORTH_IT * least)
 

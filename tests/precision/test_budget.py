@@ -1,4 +1,6 @@
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -111,6 +113,13 @@ def test_observe_calibrate_convert(tmp_path, saved_inputs):
     assert precisions(report) == {"up": "int8", "down": "int8"}
     assert report.verification.cases == report.precision.held_out == ["0.safetensors", "1.safetensors"]
     assert error(frostfold.load(tmp_path / "out.pt2")(x), model(x).detach()) < 0.02
+
+
+def test_the_documented_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/precision.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert (tmp_path / "int8.pt2").exists()
 
 
 def test_clipping_gives_up_a_rare_extreme():

@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 from torch.utils._pytree import tree_leaves
 
 import frostfold
-from benchmarks.contestants import Entry, onnxruntime_on, openvino_on
-from benchmarks.race import NINE, PAUSE
+from benchmarks.contestants import NINE, Entry, onnxruntime_on, openvino_on
+from benchmarks.race import PAUSE
 from benchmarks.real_inputs import Inputs, real_inputs
 from frostfold.timing import interleave
 from frostfold.verification.compare import relative_error

@@ -40,7 +40,8 @@ def until_verified(original: Program, options: Options, finish: Finish) -> tuple
 
 def faulty_rewrites(original: Program, options: Options) -> list[Rewrite]:
     """An error budget could hide one, so the rewrites are first verified in the original precision."""
-    strict = replace(options, precision="original", max_error=None, observer=Options.observer)
+    inputs = None if original.interface.example else options.inputs  # the verdict will run them all
+    strict = replace(options, precision="original", max_error=None, observer=Options.observer, inputs=inputs)
     return _until_equal(original, strict, in_memory)[2] if options.verify else []
 
 

@@ -34,13 +34,13 @@ def fold_into_preceding(g: Rewriter, node: Node) -> Replacement:
     layer = read_layer(g, source)
     if layer is None:
         return None
-    if any(len(value.users) > 1 for value in (*views, source)):
-        raise Refusal("the layer's own output is also used elsewhere")
     axes: list[int | None] = list(affine.axes)
     for view in views:
         axes = [None if axis is None else axis_before(view, axis) for axis in axes]
     if axes not in ([], [layer.axis]):
         raise Refusal("the constant varies along another axis than the layer's channels")
+    if any(len(value.users) > 1 for value in (*views, source)):
+        raise Refusal("the layer's own output is also used elsewhere")
     result = scale_outputs(g, layer, *affine.vectors(g, layer.channels)).build(g)
     for view in reversed(views):
         result = build.again(g, view, result)

@@ -15,7 +15,9 @@ from frostfold.report.records import Rewrite, Verification
 from frostfold.tensors import clone_together
 from frostfold.verification.check import check
 
-_MOST_REPAIRS, _MOST_CHOICES = 6, 4
+_MOST_REPAIRS, _MOST_CHOICES = 6, 5
+# Not in proportion to the miss: one touchy input can miss by far, and be cured by a small change.
+_TIGHTENING = 0.8
 
 #: Evaluates a plan, and gives the program to verify.
 Finish = Callable[[Plan], Program]
@@ -57,9 +59,7 @@ def within_budget(original: Program, chooser: Chooser, culprits: list[Rewrite], 
             return program, _verified(planned, verdict, culprits)
         if options.precision != "auto" or not chooser.aim:
             break
-        chooser.aim *= (
-            0 if attempt == _MOST_CHOICES else min(max(0.9 * options.budget / (verdict.error or 1), 0.5), 0.9)
-        )
+        chooser.aim *= _TIGHTENING if attempt < _MOST_CHOICES else 0
     advice = "" if options.precision == "auto" else " Raise --max-error, or let --precision auto choose for each layer."
     raise VerificationFailed(f"Verification failed, so nothing was written: {verdict.failure}.{advice}")
 

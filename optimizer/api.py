@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from frostfold.archive import staging, writer
 from frostfold.archive.reader import read
-from frostfold.checkpoint import require_data, with_checkpoint
+from frostfold.checkpoint import checkpoint_files, require_data, with_checkpoint
 from frostfold.errors import UnusableInput
 from frostfold.evaluate import require_device
 from frostfold.exported import from_exported, to_exported
@@ -62,7 +62,7 @@ def produce(
         return Result(planned.report, lambda: program)
 
     path = Path(output)
-    staging.require_writable(path, chosen.weights, None if isinstance(source, ExportedProgram) else Path(source))
+    staging.require_writable(path, chosen.weights, input_files(source, chosen))
     with staging.staged(path, chosen.weights) as draft:
 
         def write(planned: Plan) -> Program:
@@ -110,6 +110,11 @@ def prepare(given: dict[str, Any]) -> Options:
     require_known_rules(options)
     require_device(options.device)
     return options
+
+
+def input_files(source: Source, options: Options) -> list[Path]:
+    files = [Path(source)] if isinstance(source, (str, PathLike)) else []
+    return files if options.checkpoint is None else files + checkpoint_files(Path(options.checkpoint))
 
 
 def open_source(source: Source, options: Options) -> Program:

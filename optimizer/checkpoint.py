@@ -2,8 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 
 import torch
@@ -15,9 +17,22 @@ from frostfold.errors import UnusableInput
 from frostfold.fakes import describe
 from frostfold.nodes import module_paths
 from frostfold.program import Program
-from frostfold.tensors import by_storage, clone_together, dense_strides, has_data, with_strides
+from frostfold.tensors import by_storage, clone_together, dense_strides, has_data, may_overlap, with_strides
 
 _MOST_LISTED = 8
+
+
+class Sharing:
+    """Which weights share memory. It outlives their data."""
+
+    def __init__(self, program: Program) -> None:
+        self.ties = _ties(program)
+        pairs = (pair for group in by_storage(program.tensors) for pair in permutations(group, 2))
+        #: Pairs in which the graph reads the first, and a write to the second may change it.
+        self.views = [pair for pair in pairs if pair[0].users and may_overlap(*map(program.tensors.__getitem__, pair))]
+
+    def with_ties(self, nodes: Collection[Node]) -> set[Node]:
+        return set(nodes).union(*(tied for tied in self.ties if any(node in nodes for node in tied)))
 
 
 def require_data(program: Program) -> Program:
@@ -28,7 +43,7 @@ def require_data(program: Program) -> Program:
 
 
 def with_checkpoint(program: Program, path: Path) -> Program:
-    new = match_weights(program, read_checkpoint(path), f"{path}", complete=True)
+    new = match_weights(program, Sharing(program), read_checkpoint(path), f"{path}", complete=True)
     result = replace(program, tensors=program.tensors | new)
     for group in by_storage(program.tensors):
         # Weights that overlap without being the same tensor must go on overlapping, for one may be written.
@@ -41,16 +56,22 @@ def with_checkpoint(program: Program, path: Path) -> Program:
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
     """One file, or a Hugging Face folder, sharded or not. Tensors are memory-mapped."""
     tensors: dict[str, Tensor] = {}
-    try:
-        for file in _checkpoint_files(path):
+    with _reading(path):
+        for file in checkpoint_files(path):
             with safe_open(file, "pt") as opened:
                 tensors |= {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-    except (SafetensorError, OSError, ValueError, KeyError) as error:
-        raise UnusableInput(f"Cannot read {path} as a safetensors checkpoint: {error}") from error
     return tensors
 
 
-def _checkpoint_files(path: Path) -> list[Path]:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError, ValueError, KeyError) as error:
+        raise UnusableInput(f"Cannot read {path} as a safetensors checkpoint: {error}") from error
+
+
+def checkpoint_files(path: Path) -> list[Path]:
     if path.is_dir():
         found = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
         if len(found) != 1:
@@ -59,13 +80,19 @@ def _checkpoint_files(path: Path) -> list[Path]:
         path = found[0]
     if path.suffix != ".json":
         return [path]
-    return [path.with_name(shard) for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+    with _reading(path):
+        return [path.with_name(shard) for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
 
 
-def match_weights(program: Program, given: Mapping[str, Tensor], label: str, *, complete: bool) -> dict[Node, Tensor]:
+def match_weights(
+    program: Program, sharing: Sharing, given: Mapping[str, Tensor], label: str, *, complete: bool
+) -> dict[Node, Tensor]:
     """The new value of each weight, in the dtype and layout of the old. Every key must find its weight."""
     nodes = {name: node for node, name in program.weights.items()}
     renamed = _without_wrapper(given, nodes)
+    covered = sharing.with_ties({nodes[name] for name in renamed.values() if name in nodes})
+    if not complete and any(n.users and program.is_in_state_dict(n) and n not in covered for n in nodes.values()):
+        renamed = {key: key for key in given}  # a few keys cannot tell a wrapper's prefix from a misspelt layer's
     problems = {"unknown": [key for key, name in renamed.items() if name not in nodes]}
     matched: dict[Node, Tensor] = {}
     for key, name in renamed.items():
@@ -79,7 +106,7 @@ def match_weights(program: Program, given: Mapping[str, Tensor], label: str, *, 
         else:
             strides = dense_strides(old.shape, [stride or 1 for stride in old.stride()])
             matched[nodes[name]] = with_strides(new.to(old.dtype).resolve_conj().resolve_neg(), strides)
-    for tied in _ties(program):
+    for tied in sharing.ties:
         values = [matched[node] for node in tied if node in matched]
         if any(not torch.equal(value, values[0]) for value in values[1:]):
             problems.setdefault("tied but different", []).append(" and ".join(program.weights[node] for node in tied))
@@ -88,6 +115,9 @@ def match_weights(program: Program, given: Mapping[str, Tensor], label: str, *, 
         absent = (node for name, node in nodes.items() if node not in matched and name not in renamed.values())
         needed = (node for node in absent if program.is_in_state_dict(node) or not has_data(program.tensors[node]))
         problems["missing"] = [program.weights[node] for node in needed]
+    else:
+        stale = dict.fromkeys(view for view, base in sharing.views if base in matched and view not in matched)
+        problems["missing, and share memory with a given one"] = [program.weights[node] for node in stale]
     if faults := [f"{kind}: {_listed(names)}" for kind, names in problems.items() if names]:
         raise UnusableInput(f"{label} does not fit the program. Keys that are {'; '.join(faults)}.")
     return matched

@@ -1,18 +1,23 @@
 """`freeze`: a live module, folded, that follows its weights when they change."""
 
 import threading
+import weakref
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch._ops import OpOverload
 from torch.fx import Node
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from frostfold.analysis import ops
 from frostfold.api import prepare
-from frostfold.checkpoint import match_weights, require_data
+from frostfold.checkpoint import Sharing, match_weights, require_data
 from frostfold.errors import UnusableInput
 from frostfold.evaluate import Evaluator
 from frostfold.exported import from_exported
@@ -23,7 +28,7 @@ from frostfold.program import Program
 from frostfold.repair import in_memory, until_verified
 from frostfold.runtime.executable import Executable
 from frostfold.runtime.module import InferenceModule
-from frostfold.tensors import compact, raw_bytes, with_strides
+from frostfold.tensors import by_storage, compact, raw_bytes, with_strides
 
 _version = attrgetter("_version")
 
@@ -46,7 +51,7 @@ def freeze(
         raise UnusableInput("freeze works on the CPU. For a GPU, export the module, then use optimize and load.")
     if torch.is_autocast_enabled("cpu"):
         spell_out_autocast(original, torch.get_autocast_dtype("cpu"))
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
         frozen = FrozenModule(original, chosen)
     if discard_parameters:
         frozen._forget_sources()
@@ -68,10 +73,15 @@ class FrozenModule(InferenceModule):
         self._is_discarding = False
         self._checksums: dict[Node, int | None] = {node: _checksum(tensor) for node, tensor in original.tensors.items()}
         self._build(original.tensors)
-        changing = {self._nodes[name] for name in self._state}
+        self._sharing, changing = Sharing(original), _written_weights(original)
         # Export detaches the module's tensors, and a detached tensor shares its version counter.
         self._watched = {n: t for n, t in original.tensors.items() if n not in changing and not t.is_inference()}
         self._versions = list(map(_version, self._watched.values()))
+        hook = register_optimizer_step_post_hook(partial(_count_fused_step, weakref.ref(self)))
+        weakref.finalize(self, hook.remove)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("A frozen module has no state dict. Save the source module's, and give it to refold.")
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_stale():
@@ -84,10 +94,10 @@ class FrozenModule(InferenceModule):
 
     def refold(self, state_dict: Mapping[str, Tensor]) -> None:
         """Take these weights, all or some, and recompute only what they feed. On an error, nothing changes."""
-        self._refold(match_weights(self._original, state_dict, "The state dict", complete=False))
+        self._refold(match_weights(self._original, self._sharing, state_dict, "The state dict", complete=False))
 
     def _refold(self, given: dict[Node, Tensor]) -> None:
-        with self._lock, torch.autocast("cpu", enabled=False):
+        with self._lock, torch.autocast("cpu", enabled=False), torch.inference_mode(False), torch.no_grad():
             versions = list(map(_version, self._watched.values()))
             pairs = zip(self._watched.items(), versions, self._versions, strict=True)
             changed = {node: tensor for (node, tensor), now, before in pairs if now != before}
@@ -97,8 +107,9 @@ class FrozenModule(InferenceModule):
                 state = {self._nodes[name]: tensor for name, tensor in self._state.items()}
                 self._require(self._original.weights, weights | state)
                 self._build(weights | state)
-            for name in (name for name in self._state if self._nodes[name] in given):
-                self._state[name].copy_(given[self._nodes[name]])
+            for name, tensor in self._state.items():
+                if (node := self._nodes[name]) in given or node in changed:
+                    tensor.copy_(weights[node])
             checksums = self._checksums | dict.fromkeys(changed)
             self._checksums = {node: checksum for node, checksum in checksums.items() if node not in given}
             self._weights, self._versions = weights, versions
@@ -161,6 +172,25 @@ class FrozenModule(InferenceModule):
         self._original = replace(
             original, tensors={node: tensor.to("meta") for node, tensor in original.tensors.items()}
         )
+
+
+def _written_weights(program: Program) -> set[Node]:
+    """Those that the model says it writes. One that it only returns, or shows to a custom op, follows its source."""
+
+    def is_declared_pure(node: Node) -> bool:
+        return ops.is_opaque(node) and isinstance(node.target, OpOverload) and not node.target._schema.is_mutable
+
+    writers = (node for node in program.graph.nodes if not is_declared_pure(node))
+    bases = set(ops.storage_of(*program.written_back(), *(each for n in writers for each in ops.written_inputs(n))))
+    return {node for group in by_storage(program.tensors) if not bases.isdisjoint(group) for node in group}
+
+
+def _count_fused_step(reference: "weakref.ref[FrozenModule]", optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimizers write without moving the version counters."""
+    fused = [each for group in optimizer.param_groups if group.get("fused") for each in group["params"]]
+    if fused and (frozen := reference()) is not None:
+        stepped = {parameter.data_ptr() for parameter in fused if parameter.grad is not None and parameter.is_cpu}
+        torch.autograd.graph.increment_version([t for t in frozen._watched.values() if t.data_ptr() in stepped])
 
 
 def _bits(tensor: Tensor) -> Tensor:

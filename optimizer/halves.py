@@ -13,8 +13,9 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx import Graph, Node
 
 from frostfold import structures
-from frostfold.api import Source, open_source, prepare
+from frostfold.api import Source, input_files, open_source, prepare
 from frostfold.archive import serde, staging, writer
+from frostfold.checkpoint import Sharing
 from frostfold.errors import UnusableInput
 from frostfold.exported import to_exported
 from frostfold.fold import Folded
@@ -27,6 +28,7 @@ from frostfold.tensors import clone_together
 from frostfold.verification.inputs import InputMaker
 
 MANIFEST_FORMAT = 1
+_FILES = ["constant.pt2", "main.pt2", "manifest.json"]
 
 
 @dataclass
@@ -51,7 +53,10 @@ def split(source: Source, output: StrPath | None = None, *, fold_constructors: b
     chosen = prepare(options)
     if chosen.target != "portable":
         raise UnusableInput("split writes portable programs only: kernels are chosen for the layout of given weights.")
+    if output is not None:
+        _require_writable(Path(output), input_files(source, chosen))
     original = replace(open_source(source, chosen), weights_may_change=True)
+    _require_no_hidden_views(original)
     if not fold_constructors and any(map(_is_constructor, original.graph.nodes)):
         chosen = replace(chosen, keep=(*chosen.keep, _is_constructor))
     _, planned = until_verified(original, chosen, in_memory)
@@ -69,6 +74,22 @@ def split(source: Source, output: StrPath | None = None, *, fold_constructors: b
     manifest = {"format": MANIFEST_FORMAT, "weights": weights, "values": values}
     files = {} if output is None else _write(Path(output), programs, manifest)
     return Halves(manifest, replace(planned.report, files=files), programs)
+
+
+def _require_writable(folder: Path, inputs: list[Path]) -> None:
+    staging.require_apart([folder / name for name in _FILES], inputs)
+    manifest = folder / _FILES[-1]
+    if manifest.is_file() and not re.match(rb'{\s*"format": \d+,\s*"weights": \[', manifest.read_bytes()):
+        raise UnusableInput(f"{manifest} exists and frostfold did not write it. Choose another folder with -o.")
+
+
+def _require_no_hidden_views(program: Program) -> None:
+    for view, base in Sharing(program).views:
+        if program.is_in_state_dict(base) and not program.is_in_state_dict(view):
+            raise UnusableInput(
+                f"'{program.weights[view]}' shares memory with '{program.weights[base]}' but is not in the state dict, "
+                "so it could not follow a checkpoint. Compute it in forward, or register it as a persistent buffer."
+            )
 
 
 def _is_constructor(node: Node) -> bool:
@@ -157,11 +178,10 @@ def _main_half(main: Program) -> Program:
 
 
 def _write(folder: Path, programs: dict[str, Program], manifest: dict[str, Any]) -> dict[str, int]:
-    names = [*(f"{name}.pt2" for name in programs), "manifest.json"]
-    with staging.staged_files(folder, names, create=True) as drafts:
+    with staging.staged_files(folder, _FILES, create=True) as drafts:
         for name, program in programs.items():
             writer.write(
                 program, serde.encode_graph(program), (), set(program.tensors), drafts / f"{name}.pt2", "embedded"
             )
-        (drafts / names[-1]).write_text(json.dumps(manifest, indent=1))
-    return {str(folder / name): (folder / name).stat().st_size for name in names}
+        (drafts / _FILES[-1]).write_text(json.dumps(manifest, indent=1))
+    return {str(folder / name): (folder / name).stat().st_size for name in _FILES}

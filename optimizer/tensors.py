@@ -27,6 +27,16 @@ def share_storage(one: Tensor, other: Tensor) -> bool:
     return one.layout == other.layout == torch.strided and one.untyped_storage() is other.untyped_storage()
 
 
+def may_overlap(one: Tensor, other: Tensor) -> bool:
+    """Whether the stretches of memory that they span meet."""
+
+    def end(tensor: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    return bool(one.numel() and other.numel()) and one.data_ptr() < end(other) and other.data_ptr() < end(one)
+
+
 def view_of(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
     blank = torch.empty(0, dtype=like.dtype, device=storage.device)
     return blank.set_(storage, like.storage_offset(), like.shape, like.stride())

@@ -262,3 +262,102 @@ def test_under_autocast_weights_are_cast_once():
         assert_close(frozen(x), expected, 0)
     assert_close(frozen(x), expected, 0)
     assert [value.dtype for value in frozen.report.folded] == ["bfloat16"] * 4
+
+
+@torch.library.custom_op("frostfold_tests::product", mutates_args=())
+def product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return x @ w
+
+
+product.register_fake(lambda x, w: x @ w)
+
+
+@pytest.mark.parametrize("body", [lambda m, x: (x @ m.w, m.w), lambda m, x: (product(x, m.w),)])
+def test_a_weight_that_is_returned_or_given_to_a_custom_op_is_followed(body):
+    model, x = Model(body, w=parameter(4, 4)), randn(2, 4)
+    frozen = frostfold.freeze(model, (x,))
+    model.load_state_dict({"w": randn(4, 4)})
+    assert_close(frozen(x)[0], x @ model.w.detach())
+
+
+def test_a_fused_optimizer_step_is_noticed(freeze):
+    model = two_blocks()
+    frozen = freeze(model)
+    model(cube()).sum().backward()
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+    agree(frozen, model)
+
+
+def test_only_a_whole_state_dict_may_have_a_prefix():
+    def build():
+        return Model(
+            lambda m, x: m.fc(m.encoder.fc(x).relu()), fc=nn.Linear(4, 4), encoder=Model(None, fc=nn.Linear(4, 4))
+        )
+
+    frozen, other = frostfold.freeze(build(), (randn(2, 4),)), build()
+    with pytest.raises(frostfold.UnusableInput, match="unknown: encodr"):
+        frozen.refold({"encodr.fc.weight": randn(4, 4)})
+    frozen.refold(other.state_dict(prefix="module."))
+    assert_behaves_like(other, frozen, [(randn(2, 4),)])
+
+
+def test_a_view_outside_the_state_dict_never_goes_stale():
+    def build():
+        model = Model(lambda m, x: x @ m.turned + x @ m.w, w=parameter(4, 4))
+        model.register_buffer("turned", model.w.detach().t(), persistent=False)
+        return model
+
+    other, x = build(), randn(2, 4)
+    with pytest.raises(frostfold.UnusableInput, match="'turned' shares memory with 'w'"):
+        frostfold.split(torch.export.export(build(), (x,)))
+    frozen = frostfold.freeze(build(), (x,))
+    with pytest.raises(frostfold.UnusableInput, match="share memory with a given one: turned"):
+        frozen.refold(other.state_dict())
+    frozen.refold(other.state_dict() | {"turned": other.turned})
+    assert_close(frozen(x), other(x).detach())
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_ties_outlive_discarded_parameters(name):
+    w, x = parameter(4, 4), randn(2, 4)
+    frozen = frostfold.freeze(Model(lambda m, x: (x @ m.a).relu() @ m.b, a=w, b=w), (x,), discard_parameters=True)
+    frozen.refold({name: torch.eye(4)})
+    assert_close(frozen(x), x.relu())
+
+
+def test_state_that_was_frozen_in_inference_mode_can_be_set():
+    model, x = Model(lambda m, x: x + m.count.add_(1), count=torch.zeros(4)), torch.zeros(4)
+    with torch.inference_mode():
+        frozen = frostfold.freeze(model, (x,))
+    frozen.refold({"count": torch.ones(4)})
+    assert frozen(x).tolist() == [2] * 4
+
+
+def test_what_a_module_cannot_do_is_refused(tmp_path):
+    model, x = nn.Linear(4, 4), randn(2, 4)
+    frozen, loaded = frostfold.freeze(model, (x,)), frostfold.load(save(tmp_path, model, x))
+    for module in (frozen, loaded):
+        with pytest.raises(TypeError, match="cannot be copied"):
+            copy.deepcopy(module)
+    with pytest.raises(RuntimeError, match="no state dict"):
+        nn.Sequential(frozen).state_dict()
+    with pytest.raises(RuntimeError, match="cannot assign"):
+        loaded.load_state_dict(model.state_dict(), assign=True)
+
+
+def test_no_input_is_overwritten(tmp_path):
+    source, output = save(tmp_path, nn.Linear(4, 4), randn(2, 4), name="main"), tmp_path / "out.pt2"
+    frostfold.optimize(source, output)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"weight": "out.safetensors", "bias": "out.safetensors"}}))
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "manifest.json").write_text('{"name": "app"}')
+    for attempt, cause in (
+        (lambda: frostfold.split(source, tmp_path), "is the input"),
+        (lambda: frostfold.split(source, tmp_path / "app"), "did not write it"),
+        (lambda: frostfold.optimize(source, output, checkpoint=index), "is the input"),
+        (lambda: frostfold.optimize(source, checkpoint=index, report=index), "index of a checkpoint"),
+    ):
+        with pytest.raises(frostfold.UnusableInput, match=cause):
+            attempt()
+    assert frostfold.split(source, tmp_path / "own").manifest == frostfold.split(source, tmp_path / "own").manifest

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from frostfold.archive import layout, sidecar
@@ -15,7 +16,7 @@ def output_files(output: Path, mode: str) -> list[Path]:
     return [output] if mode == "embedded" else [layout.weights_path(output), output]
 
 
-def require_writable(output: Path, mode: str, source: Path | None) -> None:
+def require_writable(output: Path, mode: str, inputs: Iterable[Path]) -> None:
     """Nothing that the user cannot make again is ever overwritten."""
     if not output.parent.is_dir():
         raise UnusableInput(f"Cannot write {output}: there is no folder {output.parent}.")
@@ -23,13 +24,18 @@ def require_writable(output: Path, mode: str, source: Path | None) -> None:
         raise UnusableInput(f"{output} is a folder. Give -o the name of a .pt2 file.")
     if output.suffix != ".pt2":
         raise UnusableInput(f"The output must be named *.pt2, as torch.export.load expects, not {output.name}.")
-    if source is not None and source.exists() and output.exists() and output.samefile(source):
-        raise UnusableInput(f"{output} is the input. Choose another name with -o.")
+    require_apart(output_files(output, mode), inputs)
     weights = layout.weights_path(output)
     if mode != "embedded" and weights.exists() and not sidecar.is_ours(weights):
         raise UnusableInput(
             f"{weights} exists and frostfold did not write it. Move it, or choose another name with -o."
         )
+
+
+def require_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    for output, source in product(outputs, inputs):
+        if source.exists() and output.exists() and output.samefile(source):
+            raise UnusableInput(f"{output} is the input. Choose another name with -o.")
 
 
 @contextmanager

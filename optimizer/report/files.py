@@ -20,6 +20,8 @@ def require_report_path(path: StrPath) -> None:
         raise UnusableInput(f"Cannot write {path}: there is no folder {path.parent}.")
     if path.is_dir():
         raise UnusableInput(f"Cannot write {path}: it is a folder.")
+    if path.suffix == ".json" and path.is_file() and b'"weight_map"' in path.read_bytes():
+        raise UnusableInput(f"{path} is the index of a checkpoint. Choose another name with --report.")
 
 
 def write_report(report: Report, path: StrPath, title: str | None = None) -> None:

@@ -1,8 +1,8 @@
 """The module that `frostfold.load` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,14 @@ class InferenceModule(nn.Module):
         if any(fn(tensor) is not tensor for tensor in [*self.buffers()] or [torch.empty(0)]):
             raise RuntimeError("This module keeps the device and dtypes that it was made with.")
         return self
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("This module cannot be copied or pickled. Call frostfold.load or frostfold.freeze again.")
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        if metadata.get("assign_to_params_buffers"):
+            raise RuntimeError("This module is bound to its tensors, so load_state_dict cannot assign others.")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
 class LoadedProgram(InferenceModule):

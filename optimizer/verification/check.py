@@ -1,7 +1,7 @@
 """Calls two programs side by side, many times, and compares all that a caller could observe."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import repeat
@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from frostfold import structures
 from frostfold.analysis import ops
-from frostfold.errors import first_line
+from frostfold.errors import InputRejected, first_line
 from frostfold.nodes import aten, dtype, is_tensor, operand, packet, rank, shape, walk
 from frostfold.options import StrPath
 from frostfold.placement import is_available
@@ -45,7 +45,8 @@ def check(
     """With a `budget`, that much relative L2 error is allowed. Without, only what rounding explains."""
     # A pinned program rightly refuses the sizes that the original admits.
     is_pinned = candidate.provenance.get("options", {}).get("pin")
-    cases = InputMaker(candidate if is_pinned else original).cases(inputs)
+    maker = InputMaker(candidate if is_pinned else original)
+    cases = maker.cases(inputs)
     device = _device_for(candidate)
     if budget is None:
         judge = _Judge(0.0 if exact else _tolerance(original), device)
@@ -62,7 +63,11 @@ def check(
             candidates.append(Runner(candidate, device, as_loaded=True))
         # Each device has its own random numbers.
         is_random = any(map(ops.is_random, walk(original.graph)))
-        judge.run(Runner(original, device if is_random else _device_for(original)), candidates, cases)
+        reference = Runner(original, device if is_random else _device_for(original))
+        for runner in candidates:
+            runner.watch(reference.state)
+        judge.run(reference, candidates, cases)
+        _require_admitted(maker.largest(), candidates[0])
     except _Mismatch as mismatch:
         return judge.verdict(str(mismatch))
     return judge.verdict(None)
@@ -84,6 +89,14 @@ def _require_same_interface(original: Program, candidate: Program) -> None:
         differ_as_text = isinstance(one, str) and isinstance(other, str) and one != other
         if differ_as_text or structures.decode(one, builtin_only=True) != structures.decode(other, builtin_only=True):
             raise _Mismatch(f"the programs' {kind} are not nested or named alike")
+
+
+def _require_admitted(inputs: Iterable[list[Any]], candidate: Runner) -> None:
+    try:
+        for flat in inputs:
+            candidate.calling.check(flat)
+    except InputRejected as error:
+        raise _Mismatch(f"the second program admits fewer sizes: {first_line(error)}") from error
 
 
 class _Judge:

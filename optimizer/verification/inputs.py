@@ -20,6 +20,7 @@ from frostfold.tensors import dense_strides, has_data, with_strides
 
 _VARIATIONS = 2
 _SIZES_TRIED = 64
+_HUGE = 2**24
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,22 @@ class InputMaker:
             cases += [
                 Case(f"variation {n + 1} of the example", self._varied(self._example, n)) for n in range(_VARIATIONS)
             ]
+            if any(map(_is_uniform, self._example)):
+                changed = [_nudged(value) if _is_uniform(value) else value for value in self._example]
+                cases.append(Case("the example with its uniform inputs changed", changed))
         for symbol in self._dimensions.symbols:
             for sizes in self._extremes(symbol):
                 place = next(place for place in self._dimensions.dynamic if symbol in place.size.free_symbols)
                 label = f"{place.name}={place.size.xreplace(sizes)}"
                 cases.append(Case(label, self._varied(self.resized(sizes), 0)))
         return cases
+
+    def largest(self) -> Iterator[list[Any]]:
+        """Inputs without data, each with one dimension at the top of its range. They are too large to run."""
+        for symbol in self._dimensions.symbols:
+            top = int(min(self._dimensions.limits(symbol)[1], _HUGE))
+            if self.calling.accepts(blanks := self._blanks(self._dimensions.examples() | {symbol: top})):
+                yield blanks
 
     def _extremes(self, symbol: Any) -> Iterator[dict[Any, int]]:
         """The smallest size that the guards accept, and a larger one than the example's."""
@@ -187,6 +198,21 @@ class InputMaker:
                 return several
             raise UnusableInput(f"--inputs: in {file}, {error}") from error
         return [case]
+
+
+def _is_uniform(value: Any) -> bool:
+    """Integers or flags with no range to vary within. A mask of ones is varied anyway."""
+    if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex() or not value.numel():
+        return False
+    numbers = value.double()
+    return bool(numbers.min() == numbers.max()) and not (value.numel() > 1 and numbers.max() == 1)
+
+
+def _nudged(value: Tensor) -> Tensor:
+    """With the last entry of each row one nearer to zero, or one if it was zero."""
+    fresh, usual = torch.empty_like(value).copy_(value), int(value.flatten()[0].item())
+    torch.atleast_1d(fresh)[..., -1] = usual - 1 if usual > 0 else usual + 1
+    return fresh
 
 
 def _batch_size(flat: list[Any]) -> int:

@@ -1,6 +1,6 @@
 """Runs a program the way stock torch does, on its own copy of the state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +51,11 @@ class Runner:
             | {f"input '{names[index]}' after the call": inputs[index] for index in tensors}
             | {f"state '{name}'": value for name, value in self.state.items()}
         )
+
+    def watch(self, names: Collection[str]) -> None:
+        """Report these weights as state too, even if this program never writes them."""
+        program = self._program
+        self.state = {name: program.tensors[n] for n, name in program.weights.items() if name in names} | self.state
 
     def reset(self) -> None:
         for node, tensor in self._own.items():

@@ -60,3 +60,11 @@ def test_limits_are_inclusive_and_count_external_weights(tmp_path):
     assert [len(gate.breaches) for gate in frostfold.check(output, max_size=size - 1, max_ops=ops - 1).gates] == [1, 1]
     assert not frostfold.check(output, max_ops=0)
     assert not frostfold.check(output, max_size=0)
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_forbid_knows_aliases(tmp_path, decomposed):
+    model = Model(lambda m, x: nn.functional.dropout2d(torch.concat([x, x]).clip(0, 1)) * x.sum().item())
+    path = save(tmp_path, model, cube(), decomposed=decomposed)
+    for name in ("cat", "clamp", "item", *["dropout"] * (not decomposed)):
+        assert not frostfold.check(path, forbid=[name]).passed

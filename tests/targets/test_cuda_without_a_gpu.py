@@ -190,3 +190,9 @@ def test_running_out_of_memory_is_one_clear_error(tmp_path, monkeypatch):
     with pytest.raises(frostfold.UnusableInput, match="out of memory"):
         frostfold.optimize(export(network(), cube()), tmp_path / "out.pt2")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_operand_that_must_stay_on_the_cpu_is_refused():
+    model = Model(lambda m, x: torch.ops.aten._pack_padded_sequence(x, torch.tensor([2, 1]), False)[0])
+    with pytest.raises(frostfold.UnusableInput, match="stays on the CPU"):
+        frostfold.optimize(export(model, randn(2, 2, 3)), target="cuda")

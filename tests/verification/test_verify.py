@@ -110,3 +110,21 @@ def test_a_fault_outside_the_rules_leaves_no_output(tmp_path, monkeypatch):
     with pytest.raises(frostfold.VerificationFailed, match="nothing was written"):
         frostfold.optimize(export(Model(lambda m, x: x * m.w.exp(), w=randn(3)), randn(3)), tmp_path / "out.pt2")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("uniform", [torch.tensor([3]), torch.tensor(1), torch.zeros(4, 3, dtype=torch.bool)])
+def test_an_input_with_a_single_value_is_varied(uniform):
+    usual = uniform.flatten()[0].item()
+    bodies = (lambda m, x, k: x * k, lambda m, x, k: x * usual)
+    assert not frostfold.verify(*(export(Model(body), EXAMPLE, uniform) for body in bodies))
+
+
+@pytest.mark.parametrize("top", [512, None])
+def test_a_narrower_range_is_a_difference(top):
+    wide, narrow = (export(Model(lambda m, x: x * 2), EXAMPLE, dynamic=[{0: Dim("n", max=n)}]) for n in (top, 64))
+    assert "admits fewer sizes" in frostfold.verify(wide, narrow).failure
+    assert frostfold.verify(narrow, wide)
+
+
+def test_state_that_only_one_program_writes_is_a_difference():
+    assert "state 'count'" in verdict(lambda m, x: (m.count.add_(1), x * 2)[1], lambda m, x: x * 2).failure

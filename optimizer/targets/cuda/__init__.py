@@ -17,6 +17,15 @@ from frostfold.targets.tuning import Tuner
 
 NAMES = (convs.NAME,)
 _CPU_ONLY = ("mkldnn", "_for_cpu")
+_NEEDS_A_CPU_OPERAND = (
+    "packed_sequence",
+    "pack_padded",
+    "lstm.data",
+    "gru.data",
+    "rnn_tanh.data",
+    "rnn_relu.data",
+    "tensor_split.tensor_indices",
+)
 
 
 class Target:
@@ -33,6 +42,10 @@ class Target:
             if is_cpu_autocast or any(mark in str(node.target) for mark in _CPU_ONLY):
                 raise UnusableInput(
                     f"--target cuda: {node.target} works only on the CPU. Start from the original export."
+                )
+            if rewriter.program.home == "cpu" and any(mark in str(node.target) for mark in _NEEDS_A_CPU_OPERAND):
+                raise UnusableInput(
+                    f"--target cuda: {node.target} needs an operand that stays on the CPU. Export the model on a GPU."
                 )
         rewriter.program.home = self._device
         if self._tuner is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 from torch.fx import Node
 
 from frostfold.analysis import ops
@@ -27,6 +28,14 @@ def has_same_layout(one: Any, other: Any) -> bool:
     if isinstance(one, (list, tuple)):
         return all(map(has_same_layout, one, other))
     return not isinstance(one, torch.Tensor) or same_layout(*geometry(one), geometry(other)[1])
+
+
+def hints_at_other_format(one: Any, other: Any) -> bool:
+    """Kernels choose the layout of their result by strides, even by those of dimensions of size one."""
+    if not isinstance(one, torch.Tensor) or one.dim() not in (4, 5) or geometry(one) == geometry(other):
+        return False
+    blanks = (torch.empty_strided(*geometry(value), device="meta") for value in (one, other))
+    return len(set(map(suggest_memory_format, blanks))) > 1
 
 
 def is_dense(value: torch.Tensor) -> bool:

@@ -220,7 +220,9 @@ class Rewriter:
         expected = {start: before}
         while pending:
             node, before, readers, is_doubtful = pending.pop()
-            if layouts.has_same_layout(before, fake(node)) and (not is_doubtful or node in self._doubted):
+            looks_same = layouts.has_same_layout(before, fake(node))
+            is_doubtful = is_doubtful or (looks_same and layouts.hints_at_other_format(before, fake(node)))
+            if looks_same and (not is_doubtful or node in self._doubted):
                 continue
             if is_doubtful:
                 self._doubted.add(node)

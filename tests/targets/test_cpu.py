@@ -193,3 +193,8 @@ def test_timings_are_measured_once_and_reported(tmp_path, monkeypatch):
     assert all(choice.microseconds.keys() >= {"ATen", "oneDNN", "oneDNN packed"} for choice in first)
     monkeypatch.delattr(tuning, "race")
     assert frostfold.optimize(program, target="cpu").report.kernels == first != []
+
+
+@pytest.mark.parametrize("widen", [lambda y: torch.cat([y, y], -1), lambda y: F.interpolate(y, scale_factor=2)])
+def test_a_single_pixel_does_not_pass_on_channels_last(onednn_wins, widen):
+    optimized(Model(lambda m, x: widen(m.conv(x)), conv=nn.Conv2d(4, 4, 4)), cube(), target="cpu")

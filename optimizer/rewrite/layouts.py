@@ -79,7 +79,10 @@ def restride(call: Callable[..., Node], node: Node, like: torch.Tensor) -> Node:
     """A dense copy of `node` whose dimensions lie in memory in the order of `like`."""
 
     def packed(value: Node, **layout: torch.memory_format) -> Node:
-        copy = call(aten.contiguous.default, value, **layout)
+        if not layout and is_contiguous(fake(value)) and hints_at_other_format(like, fake(node)):
+            copy = call(aten.clone.default, value, memory_format=torch.contiguous_format)  # contiguous() would pass it
+        else:
+            copy = call(aten.contiguous.default, value, **layout)
         copy.meta["custom"] = {RESTORES_LAYOUT: True}
         return copy
 

@@ -195,6 +195,13 @@ def test_timings_are_measured_once_and_reported(tmp_path, monkeypatch):
     assert frostfold.optimize(program, target="cpu").report.kernels == first != []
 
 
-@pytest.mark.parametrize("widen", [lambda y: torch.cat([y, y], -1), lambda y: F.interpolate(y, scale_factor=2)])
+@pytest.mark.parametrize(
+    "widen",
+    [
+        lambda y: torch.cat([y, y], -1),
+        lambda y: F.interpolate(y, scale_factor=2),
+        lambda y: F.pad(F.group_norm(y, 1), (1, 1)),
+    ],
+)
 def test_a_single_pixel_does_not_pass_on_channels_last(onednn_wins, widen):
     optimized(Model(lambda m, x: widen(m.conv(x)), conv=nn.Conv2d(4, 4, 4)), cube(), target="cpu")

@@ -1,5 +1,6 @@
 """How one layer is quantized: the arithmetic on its weight, and the choice of a scheme by trying each."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -38,11 +39,7 @@ class Scheme:
         return x if self.spread is None else (x - self.mean if self.is_centred else x) / self.spread
 
     def weights(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        return quantize_layer(run, weight, weight.dim(), bias, self.mean, self.spread, self.is_centred)
-
-
-def run(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return op(*args, **kwargs)
+        return quantize_layer(operator.call, weight, weight.dim(), bias, self.mean, self.spread, self.is_centred)
 
 
 def round_rows(call: Call, weight: Any, rank: int) -> tuple[Any, Any]:

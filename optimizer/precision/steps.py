@@ -1,7 +1,7 @@
 """`--precision int8` as three steps, for calibrating on inputs as they come."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from frostfold.api import Result, Source, open_source, prepare, produce
@@ -32,8 +32,12 @@ class Observed:
         """By the name of the layer's node. Each has the `low`, `high` and `mean` of every input channel."""
         return self._watch.observers
 
+    @cached_property
+    def _inputs(self) -> InputMaker:
+        return InputMaker(self._original)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        calling = InputMaker(self._original).calling
+        calling = self._inputs.calling
         flat = calling.flatten(args, kwargs)
         calling.check(flat)
         own = [value.detach().clone() if hasattr(value, "detach") else value for value in flat]
@@ -53,7 +57,7 @@ def observe(source: Source, **options: Any) -> Observed:
 
 def calibrate(observed: Observed, inputs: StrPath) -> None:
     """Show the observers every input in a safetensors file, or in a folder of them."""
-    observed._watch.calibrate(InputMaker(observed._original).read(inputs))
+    observed._watch.calibrate(observed._inputs.read(inputs))
 
 
 def convert(observed: Observed, output: StrPath | None = None, *, inputs: StrPath) -> Result:
@@ -61,7 +65,7 @@ def convert(observed: Observed, output: StrPath | None = None, *, inputs: StrPat
     if not observed._watch.cases:
         raise UnusableInput("The observers have seen nothing. Call calibrate first.")
     options = replace(observed._chooser.options, inputs=inputs)
-    held_out = InputMaker(observed._original).read(inputs)
+    held_out = observed._inputs.read(inputs)
     study = Study(observed._watch, options.progress)
     chooser = Chooser(options, observed._watch.cases, held_out, study, target=observed._chooser.target)
     return produce(

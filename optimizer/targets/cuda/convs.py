@@ -1,6 +1,7 @@
 """Channels-last for all 2d convs or for none, and cuDNN's fused ReLU and residual add for each, as measured."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -81,7 +82,7 @@ def calls_to_time(problem: _Problem, device: str) -> dict[str, list[Callable[[],
             "add relu": lambda conv, other: conv().add_(other).relu_(),
         }
         kernels[name] = partial(steps[problem.epilogue], conv, residual)
-        fused = partial(_fused, lambda op, *args: op(*args), problem, weight=weight, bias=bias, residual=residual)
+        fused = partial(_fused, operator.call, problem, weight=weight, bias=bias, residual=residual)
         if problem.epilogue and _keeps_nan(partial(fused, torch.full_like(x, math.nan))):
             kernels[name + _FUSED] = partial(fused, x)
     return {name: [finishing(partial(_repeat, kernel), device)] for name, kernel in kernels.items()}

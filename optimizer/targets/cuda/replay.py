@@ -11,9 +11,8 @@ from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects
 from frostfold.nodes import fake, is_tensor, nodes_in, packet, placeholders, symbols
 from frostfold.program import Program
+from frostfold.runtime.codegen import Function
 from frostfold.tensors import clone_together, dense_strides
-
-Function = Callable[..., list[Any]]
 
 _WARM_UPS = 3
 # These read a value back to the host, which a capture cannot record.

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-hub test-wheel test-browser readme fuzz lint format bench bench-precision test-gpu bench-gpu clean
+.PHONY: demo test test-hub test-wheel test-browser test-versions readme fuzz lint format bench bench-precision test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -19,6 +19,13 @@ test-wheel: .venv/.dev
 
 test-browser: .venv/.dev
 	$(BIN)/pytest -q -m browser
+
+# Each torch writes its files first, so that the suite of every other can read them.
+TORCHES ?= 2.11.0 2.13.0 newest
+test-versions: $(TORCHES:%=build/torch/%/.dev)
+	rm -rf build/exchange
+	for torch in $(TORCHES); do build/torch/$$torch/bin/python -m tests.stored_files build/exchange/$$torch || exit; done
+	for torch in $(TORCHES); do FROSTFOLD_EXCHANGE=build/exchange build/torch/$$torch/bin/pytest -q -n 2 || exit; done
 
 readme: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -64,6 +71,11 @@ clean:
 .venv/.dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+build/torch/%/.dev: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --upgrade $(if $(filter newest,$*),torch,torch==$*) -e '.[dev]'
 	touch $@
 
 .venv/.bench: .venv/.dev

@@ -1,6 +1,7 @@
 """Assembles the commands."""
 
 import gc
+import signal
 import sys
 import traceback
 from typing import Annotated
@@ -54,6 +55,8 @@ def root(
 def main() -> None:
     # Importing torch and building graphs make millions of objects that all stay alive, and each collection scans them.
     gc.set_threshold(1_000_000)
+    # What `kill` and CI runners send. Exiting by an exception removes the drafts.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
     except Exception:

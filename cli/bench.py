@@ -21,6 +21,7 @@ def bench(
     threads: Annotated[int | None, Option(min=1, help="[default: torch's own]")] = None,
     per_op: Annotated[bool, Option("--per-op", help="Also show where the time goes.")] = False,
     imports: flags.Imports = None,
+    trust_pickle: flags.TrustPickle = False,
     as_json: flags.Json = False,
     quiet: flags.NoProgress = False,
 ) -> None:
@@ -33,7 +34,13 @@ def bench(
     with running(as_json, quiet) as progress:
         progress("Timing")
         result = frostfold.bench(
-            *models, inputs=inputs, seconds=seconds, threads=threads, per_op=per_op, imports=imports or ()
+            *models,
+            inputs=inputs,
+            seconds=seconds,
+            threads=threads,
+            per_op=per_op,
+            imports=imports or (),
+            trust_pickle=trust_pickle,
         )
     if as_json:
         show_json(result)

@@ -26,6 +26,7 @@ def check(
     keep: flags.Keep = None,
     max_growth: flags.MaxGrowth = None,
     imports: flags.Imports = None,
+    trust_pickle: flags.TrustPickle = False,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
 ) -> None:
@@ -51,6 +52,7 @@ def check(
             keep=keep,
             max_growth=max_growth,
             imports=imports,
+            trust_pickle=trust_pickle,
             progress=progress,
         )
     if as_json:

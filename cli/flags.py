@@ -23,6 +23,9 @@ Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="Import a module or .py file that registers custom ops. Repeatable."),
 ]
+TrustPickle = Annotated[
+    bool, Option("--trust-pickle", help="Open pickled weights and inputs, which can run any code. For files you trust.")
+]
 Inputs = Annotated[
     Path | None,
     Option(metavar="FILE|DIR", help="Your own inputs: a safetensors file keyed by input name, or a folder of them."),

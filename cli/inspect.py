@@ -6,7 +6,7 @@ from rich.console import Group
 from typer import Option
 
 import frostfold
-from frostfold_cli import flags, reports
+from frostfold_cli import flags
 from frostfold_cli.terminal import running, show, show_json
 from frostfold_cli.views import contents, folding, results
 
@@ -27,6 +27,7 @@ def inspect(
     max_growth: flags.MaxGrowth = None,
     pin: flags.Pin = None,
     imports: flags.Imports = None,
+    trust_pickle: flags.TrustPickle = False,
     report: flags.Reports = None,
     as_json: flags.Json = False,
     quiet: flags.NoProgress = False,
@@ -48,12 +49,15 @@ def inspect(
         if show_folded and why is not None:
             raise frostfold.UnusableInput("Pass --show-folded or --why, not both.")
         if why is not None:
-            record = answer = frostfold.why(model, why, imports=imports, progress=progress, **options)
+            record = answer = frostfold.why(
+                model, why, imports=imports, trust_pickle=trust_pickle, progress=progress, **options
+            )
             sections = list(folding.explanation(answer, everything))
         elif show_folded:
-            reports.require_paths(report)
-            record = planned = frostfold.preview(model, imports=imports, progress=progress, **options)
-            notes = [*results.warnings(planned), *results.written(reports.write_all(planned, report, model))]
+            record = planned = frostfold.preview(
+                model, report=report, imports=imports, trust_pickle=trust_pickle, progress=progress, **options
+            )
+            notes = [*results.warnings(planned), *results.written(report or [])]
             sections = [*folding.trees(planned, everything), *folding.near_misses(planned, everything)]
             sections += [results.totals(planned.before, planned.after), *[Group(*notes)] * bool(notes)]
         elif any(options.values()):

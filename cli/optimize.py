@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import frostfold
-from frostfold_cli import flags, reports
+from frostfold_cli import flags
 from frostfold_cli.terminal import running, show, show_json, warn
 from frostfold_cli.views import results
 
@@ -37,6 +37,7 @@ def optimize(
         list[str] | None, Option(metavar="KIND=OP,OP", help="Gather these ops into groups of a kind. Repeatable.")
     ] = None,
     imports: flags.Imports = None,
+    trust_pickle: flags.TrustPickle = False,
     inputs: flags.Inputs = None,
     no_verify: flags.NoVerify = False,
     report_paths: flags.Reports = None,
@@ -54,7 +55,6 @@ def optimize(
       frostfold optimize model.pt2 --keep 'classifier.*' --pin input_ids.0=1
     """
     with running(as_json, quiet, STEPS) as progress:
-        reports.require_paths(report_paths)
         report = frostfold.optimize(
             model,
             output or model.parent / f"{model.name.removesuffix('.pt2')}.frozen.pt2",
@@ -72,15 +72,16 @@ def optimize(
             pin=pin,
             fuse=fuse,
             imports=imports,
+            trust_pickle=trust_pickle,
             inputs=inputs,
             verify=not no_verify,
+            report=report_paths,
             progress=progress,
         ).report
-        written = reports.write_all(report, report_paths, model)
-    present(report, written, as_json, quiet)
+    present(report, report_paths or [], as_json, quiet)
 
 
-def present(report: frostfold.Report, written: dict[str, int], as_json: bool, quiet: bool) -> None:
+def present(report: frostfold.Report, report_paths: list[Path], as_json: bool, quiet: bool) -> None:
     if as_json:
         show_json(report)
     elif quiet:
@@ -92,5 +93,5 @@ def present(report: frostfold.Report, written: dict[str, int], as_json: bool, qu
             results.changes(report),
             results.kernels(report),
             results.precisions(report),
-            results.outcome(report, written),
+            results.outcome(report, report_paths),
         )

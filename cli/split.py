@@ -23,6 +23,7 @@ def split(
     max_growth: flags.MaxGrowth = None,
     pin: flags.Pin = None,
     imports: flags.Imports = None,
+    trust_pickle: flags.TrustPickle = False,
     inputs: flags.Inputs = None,
     no_verify: flags.NoVerify = False,
     as_json: flags.Json = False,
@@ -49,8 +50,9 @@ def split(
             max_growth=max_growth,
             pin=pin,
             imports=imports,
+            trust_pickle=trust_pickle,
             inputs=inputs,
             verify=not no_verify,
             progress=progress,
         ).report
-    present(report, {}, as_json, quiet)
+    present(report, [], as_json, quiet)

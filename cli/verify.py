@@ -20,6 +20,7 @@ def verify(
         float | None, typer.Option(metavar="E", help="Allow this relative L2 error.  [default: B's own budget, if any]")
     ] = None,
     imports: flags.Imports = None,
+    trust_pickle: flags.TrustPickle = False,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
 ) -> None:
@@ -31,7 +32,9 @@ def verify(
     """
     with running(as_json, quiet) as progress:
         progress("Verifying")
-        verification = frostfold.verify(a, b, inputs=inputs, exact=exact, max_error=max_error, imports=imports or ())
+        verification = frostfold.verify(
+            a, b, inputs=inputs, exact=exact, max_error=max_error, imports=imports or (), trust_pickle=trust_pickle
+        )
     if as_json:
         show_json(verification)
     elif not (quiet and verification.passed):

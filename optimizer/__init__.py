@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from frostfold.errors import FrostfoldError, InputRejected, UnusableInput, VerificationFailed
 from frostfold.report import digest, recipes
-from frostfold.report.files import require_report_path, write_report
+from frostfold.report.files import write_report
 from frostfold.report.records import (
     Benchmark,
     Change,
@@ -95,7 +95,6 @@ __all__ = [
     "optimize",
     "preview",
     "recipes",
-    "require_report_path",
     "split",
     "to_json",
     "verify",

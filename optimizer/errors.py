@@ -1,6 +1,8 @@
 """The errors that frostfold raises on purpose. Each message is one line that names the cause."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -26,6 +28,17 @@ def first_line(error: BaseException) -> str:
         error = error.__cause__
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+@contextmanager
+def using_scratch_space() -> Iterator[None]:
+    """So that a full or missing temporary folder is not taken for a fault of the input or of the output."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOENT):
+            raise
+        raise UnusableInput(f"Cannot write a scratch file: {error.strerror}. Point TMPDIR at a roomy disk.") from error
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from frostfold.blocks import Pending, is_blockwise
 from frostfold.errors import UnusableInput, first_line
 from frostfold.nodes import ancestors, arguments, module_path
 from frostfold.sizes import MIB
@@ -50,36 +51,53 @@ class Evaluator:
     def value(self, node: Node) -> torch.Tensor:
         return next(self.stream([node]))
 
+    def blocks(self, node: Node) -> Iterator[torch.Tensor]:
+        """The value in pieces, for a caller that only looks it through."""
+        value = next(self._stream([node]))
+        with full_precision(self.device):
+            yield from value.blocks() if isinstance(value, Pending) else [value]
+
     def stream(self, wanted: Sequence[Node]) -> Iterator[torch.Tensor]:
-        known = set(self.remembered)
+        return map(self._on_cpu, self._stream(wanted))
 
-        def inputs(node: Node) -> list[Node]:
-            return [] if node in known else node.all_input_nodes
+    def _on_cpu(self, value: Any) -> torch.Tensor:
+        with full_precision(self.device):
+            return value.whole() if isinstance(value, Pending) else value.cpu()
 
-        order = ancestors(wanted, inputs)
-        readers = Counter([*wanted, *(source for node in order for source in inputs(node))])
+    def _stream(self, wanted: Sequence[Node]) -> Iterator[Any]:
+        order = ancestors(wanted, lambda node: [] if node in self.remembered else node.all_input_nodes)
+        inputs = {node: [] if node in self.remembered else node.all_input_nodes for node in order}
+        readers = Counter([*wanted, *(source for sources in inputs.values() for source in sources)])
         live: dict[Node, Any] = {}
 
-        def release(node: Node) -> None:
+        def take(node: Node, reader: Node | None = None) -> Any:
             readers[node] -= 1
-            if not readers[node]:
-                del live[node]
+            if isinstance(live[node], Pending) and (readers[node] or (reader and not live[node].can_wait_for(reader))):
+                live[node] = self._on_cpu(live[node])
+            return live[node] if readers[node] else live.pop(node)
 
         pending = iter(order)
         for target in wanted:
             with full_precision(self.device):
                 while target not in live:
                     node = next(pending)
-                    live[node] = self._compute(node, live)
-                    for source in inputs(node):
-                        release(source)
-            yield live[target].cpu()
-            release(target)
+                    live[node] = self._value(node, {source: take(source, node) for source in inputs[node]})
+            yield take(target)
 
-    def _compute(self, node: Node, live: dict[Node, Any]) -> Any:
+    def _value(self, node: Node, operands: dict[Node, Any]) -> Any:
+        if self.device.type == "cpu" and is_blockwise(node):
+            return Pending(node, operands, self._compute)
+        result = self._compute(node, operands)
+        if isinstance(result, torch.Tensor) and result.layout == torch.strided and node.op != "placeholder":
+            result = result.resolve_conj().resolve_neg()
+            if result.untyped_storage().nbytes() <= SMALL:
+                self.remembered[node] = result.cpu()
+        return result
+
+    def _compute(self, node: Node, operands: dict[Node, Any]) -> Any:
         def resolve(argument: Any) -> Any:
             if isinstance(argument, Node):
-                return live[argument]
+                return operands[argument]
             return self.device if isinstance(argument, torch.device) else argument
 
         try:
@@ -91,14 +109,9 @@ class Evaluator:
             kwargs = {name: map_aggregate(argument, resolve) for name, argument in node.kwargs.items()}
             if not node.all_input_nodes and "device" in arguments(node):
                 kwargs["device"] = self.device
-            result = node.target(*args, **kwargs)  # type: ignore[operator]
+            return node.target(*args, **kwargs)  # type: ignore[operator]
         except torch.OutOfMemoryError as error:
             raise UnusableInput(f"{self.device} ran out of memory at '{node.name}'. Try --device cpu.") from error
         except (RuntimeError, IndexError) as error:
             where = f" in {module_path(node)}" if module_path(node) else ""
             raise UnusableInput(f"Constant '{node.name}'{where} cannot be computed: {first_line(error)}") from error
-        if isinstance(result, torch.Tensor) and result.layout == torch.strided:
-            result = result.resolve_conj().resolve_neg()
-            if result.untyped_storage().nbytes() <= SMALL:
-                self.remembered[node] = result.cpu()
-        return result

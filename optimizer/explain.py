@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from frostfold import api
 from frostfold.analysis import ops
 from frostfold.analysis.constants import Constants, Reason
 from frostfold.analysis.effects import Effects
 from frostfold.analysis.split import is_free_view
+from frostfold.api import prepare
 from frostfold.errors import UnusableInput, suggestion
 from frostfold.journal import Journal
 from frostfold.nodes import ancestors, is_getitem, is_tensor, module_path, results, source_line, walk
@@ -22,12 +22,13 @@ from frostfold.program import Program
 from frostfold.report.advice import REASONS, cure_for_refusal
 from frostfold.report.records import Explanation, Finding, Link
 from frostfold.scenes import kind_of
+from frostfold.sources import Source, open_source
 
 
-def why(source: api.Source, name: str, **options: Any) -> Explanation:
+def why(source: Source, name: str, **options: Any) -> Explanation:
     """`name` is what `keep` takes: a node, weight or module, or a glob. Options are those of `optimize`."""
-    chosen = api.prepare(options)
-    original = api.open_source(source, chosen)
+    chosen = prepare(options)
+    original = open_source(source, chosen)
     known = _names(original)
     renamed = _make_names_unique(original)
     chosen.progress("Rewriting")

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 from torch._export.verifier import load_verifier
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
 from frostfold import structures
-from frostfold.errors import UnusableInput
+from frostfold.archive.pickles import PickledObject
 from frostfold.fakes import Fakes
 from frostfold.nodes import fake, is_tensor, placeholders, walk
+from frostfold.passes.subclasses import make_weights_plain
 from frostfold.placement import brought_to_cpu, on_own_device
 from frostfold.program import WEIGHT_KINDS, Interface, Program, copy_module
 
@@ -34,25 +34,16 @@ def from_exported(exported: ExportedProgram) -> Program:
         exported.example_inputs,
         module_names=tuple(entry.fqn for entry in exported.module_call_graph[1:]),
     )
-    tensors = {
-        node: _plain_tensor(str(spec.target), stored[str(spec.target)])
-        for node, spec in inputs.items()
-        if spec.kind in (*WEIGHT_KINDS, InputKind.CUSTOM_OBJ)
-    }
+    tensors = {node: stored[str(spec.target)] for node, spec in inputs.items() if spec.kind in WEIGHT_KINDS}
     outputs = list(exported.graph_signature.output_specs)
     dialects = [verifier.dialect for verifier in exported.verifiers]
     program = Program(module, inputs, outputs, tensors, interface, Fakes(module.graph), dialects)
+    for node, spec in inputs.items():
+        if spec.kind is InputKind.CUSTOM_OBJ:
+            program.objects[node] = PickledObject.of(stored[str(spec.target)])
+    make_weights_plain(program)
     is_on_cpu = all(fake(node).device.type == "cpu" for node in walk(module.graph) if is_tensor(node))
     return program if is_on_cpu else brought_to_cpu(program)
-
-
-def _plain_tensor(name: str, value: Any) -> torch.Tensor:
-    if isinstance(value, FakeTensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    if not isinstance(value, torch.Tensor) or type(value.data) is not torch.Tensor or value.layout != torch.strided:
-        raise UnusableInput(f"Weight '{name}' is not a plain dense tensor, which is all that frostfold can store.")
-    # Neither file format has a place for the lazy conjugate and negative bits.
-    return value.detach().resolve_conj().resolve_neg()
 
 
 def to_exported(program: Program) -> ExportedProgram:
@@ -62,7 +53,7 @@ def to_exported(program: Program) -> ExportedProgram:
         # Torch's tracers would take two inputs that share one fake tensor for the same input.
         node.meta["val"] = tree_map_only(torch.Tensor, program.fakes.copy, fake(node))
     state: dict[str, Any] = {}
-    constants: dict[str, Any] = {}
+    constants = {str(program.inputs[node].target): pickled.open() for node, pickled in program.objects.items()}
     for node, name in program.weights.items():
         spec, tensor = program.inputs[node], program.tensors[node]
         if spec.kind is InputKind.PARAMETER:

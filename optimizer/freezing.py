@@ -28,7 +28,7 @@ from frostfold.program import Program
 from frostfold.repair import in_memory, until_verified
 from frostfold.runtime.executable import Executable
 from frostfold.runtime.module import InferenceModule
-from frostfold.tensors import by_storage, compact, raw_bytes, with_strides
+from frostfold.tensors import by_storage, compact, is_plain, raw_bytes, with_strides
 
 _version = attrgetter("_version")
 
@@ -46,6 +46,11 @@ def freeze(
     chosen = prepare(options)
     chosen.progress("Exporting")
     exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    for name, value in (exported.constants | exported.state_dict).items():
+        if not is_plain(value):
+            raise UnusableInput(
+                f"freeze follows plain tensors only, and '{name}' is none. Export and optimize instead."
+            )
     original = replace(require_data(from_exported(exported)), weights_may_change=True)
     if original.home != "cpu" or chosen.target == "cuda":
         raise UnusableInput("freeze works on the CPU. For a GPU, export the module, then use optimize and load.")

@@ -32,7 +32,8 @@ def check(
         raise UnusableInput("The options that steer folding need --frozen.")
     with open_archive(Path(source)) as archive:
         ops, recorded = Listing(archive.document["graph_module"]).ops, archive.provenance.get("options", {})
-        size = sum(path.stat().st_size for path in (archive.path, RawWeights(archive).sidecar) if path)
+        (raw := RawWeights(archive)).require_intact()
+        size = sum(path.stat().st_size for path in (archive.path, raw.sidecar) if path)
 
     present = {name for op in ops for name in spellings(op)}
     gates = [Gate(f"--forbid {typed}", _uses(resolve_op(typed, present, chosen.imports), ops)) for typed in forbidden]

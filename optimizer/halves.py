@@ -13,8 +13,8 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx import Graph, Node
 
 from frostfold import structures
-from frostfold.api import Source, input_files, open_source, prepare
-from frostfold.archive import serde, staging, writer
+from frostfold.api import prepare
+from frostfold.archive import destination, serde, staging, writer
 from frostfold.checkpoint import Sharing
 from frostfold.errors import UnusableInput
 from frostfold.exported import to_exported
@@ -22,8 +22,9 @@ from frostfold.fold import Folded
 from frostfold.nodes import dtype, results, shape
 from frostfold.options import StrPath
 from frostfold.program import Interface, Program, Uncompiled
-from frostfold.repair import in_memory, until_verified
+from frostfold.repair import on_trial, until_verified
 from frostfold.report.records import Report
+from frostfold.sources import Source, input_files, open_source
 from frostfold.tensors import clone_together
 from frostfold.verification.inputs import InputMaker
 
@@ -59,7 +60,7 @@ def split(source: Source, output: StrPath | None = None, *, fold_constructors: b
     _require_no_hidden_views(original)
     if not fold_constructors and any(map(_is_constructor, original.graph.nodes)):
         chosen = replace(chosen, keep=(*chosen.keep, _is_constructor))
-    _, planned = until_verified(original, chosen, in_memory)
+    _, planned = until_verified(original, chosen, on_trial)
 
     folded = planned.folded
     values = [
@@ -77,7 +78,7 @@ def split(source: Source, output: StrPath | None = None, *, fold_constructors: b
 
 
 def _require_writable(folder: Path, inputs: list[Path]) -> None:
-    staging.require_apart([folder / name for name in _FILES], inputs)
+    destination.require_apart([folder / name for name in _FILES], inputs)
     manifest = folder / _FILES[-1]
     if manifest.is_file() and not re.match(rb'{\s*"format": \d+,\s*"weights": \[', manifest.read_bytes()):
         raise UnusableInput(f"{manifest} exists and frostfold did not write it. Choose another folder with -o.")

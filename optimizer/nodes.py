@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -46,7 +46,8 @@ def example(size: Any) -> Any:
 
 
 def shape(node: Node) -> Shape:
-    return tuple(map(expression, fake(node).shape))
+    value = fake(node)
+    return tuple(map(expression, value.shape) if value._has_symbolic_sizes_strides else value.shape)
 
 
 def example_shape(node: Node) -> tuple[int, ...]:
@@ -130,6 +131,13 @@ def placeholders(graph: Graph) -> list[Node]:
     return list(graph.find_nodes(op="placeholder"))
 
 
+def add_placeholder(name: str, value: Any, *, before: Node) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.placeholder(name)
+    node.target, node.meta["val"] = node.name, value  # the graph may have made the name unique
+    return node
+
+
 def results(graph: Graph) -> list[Any]:
     returned = graph.output_node().args[0]
     return list(returned) if isinstance(returned, (list, tuple)) else [returned]
@@ -196,8 +204,12 @@ _FRAME = re.compile(r'File "([^"]*)", line (\d+)[^\n]*(?:\n +([^\n]*))?')
 
 def source_line(node: Node) -> str:
     """`file.py:12: code` of the innermost frame outside torch.nn and decorators, without the exporter's folders."""
-    found = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [(PureWindowsPath(path), line, code) for path, line, code in found]
+    return _innermost_line(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(4096)
+def _innermost_line(trace: str) -> str:
+    frames = [(PureWindowsPath(path), line, code) for path, line, code in _FRAME.findall(trace)]
     if not frames:
         return ""
     outside = [frame for frame in frames if "/torch/nn/" not in frame[0].as_posix() and "(*args" not in frame[2]]

@@ -45,6 +45,7 @@ class Options:
     max_growth: int | None = None
     pin: Mapping[str, int] = field(default_factory=dict)
     imports: tuple[str, ...] = ()
+    trust_pickle: bool = False
     inputs: StrPath | None = None
     checkpoint: StrPath | None = None
     fuse: Mapping[str, Collection[str]] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from frostfold.archive import serde
 from frostfold.evaluate import require_device
+from frostfold.nodes import placeholders
 from frostfold.program import Program
 from frostfold.runtime.calling import Calling
 from frostfold.tensors import clone_together, has_data
@@ -28,6 +29,11 @@ def _rebuilt(program: Program, *, in_place: bool) -> tuple[Program, dict[Any, Te
         fakes=decoded.fakes,
         home=decoded.home,
         interface=interface,
+        objects={
+            new: program.objects[old]
+            for new, old in zip(decoded.inputs, placeholders(program.graph), strict=True)
+            if old in program.objects
+        },
     )
     return rebuilt, {new: program.tensors[old] for new, old in zip(rebuilt.weights, program.weights, strict=True)}
 

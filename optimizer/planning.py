@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from frostfold import rules
@@ -17,6 +17,7 @@ from frostfold.errors import UnusableInput, suggestion
 from frostfold.evaluate import Evaluator, require_device
 from frostfold.fold import Folded, fold
 from frostfold.fusion import grouping
+from frostfold.garbage import collector_paused
 from frostfold.journal import Journal
 from frostfold.nodes import is_getitem
 from frostfold.options import Options
@@ -81,8 +82,8 @@ def rewrite(original: Program, options: Options, journal: Journal, chooser: Choo
     while True:
         rewriter = new_rewriter()
         rewriter.erase_dead_code(rules.DEAD_CODE)
-        for stage in stages:
-            run_to_fixed_point(rewriter, stage)
+        for before, stage in pairwise([(), *stages]):
+            run_to_fixed_point(rewriter, stage, at_rest=before)
         while pooling.pool_equal_values(rewriter) and run_to_fixed_point(rewriter, stages[-1]):
             pass
         # The rules may have removed the reader that kept an op in place, or made a condition constant.
@@ -90,6 +91,7 @@ def rewrite(original: Program, options: Options, journal: Journal, chooser: Choo
             return Rewritten(rewriter, new_rewriter, evaluator, byte_limit)
 
 
+@collector_paused()
 def plan(original: Program, options: Options, journal: Journal, chooser: Chooser | None = None) -> Plan:
     chooser = chooser or Chooser.of(original, options)
     rewritten = rewrite(original, options, journal, chooser)

@@ -19,8 +19,9 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Graph, GraphModule, Node
 
+from frostfold.archive.pickles import PickledObject
 from frostfold.fakes import Fakes
-from frostfold.nodes import ORIGIN_KEYS, away_device, placeholders, results, subgraph
+from frostfold.nodes import ORIGIN_KEYS, add_placeholder, away_device, placeholders, results, subgraph
 from frostfold.structures import Structure
 
 WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -48,7 +49,7 @@ class Interface:
     guards: list[str]
     example: Any = None  # (args, kwargs)
     # Torch checks guards only if a file has sample inputs, so those that we cannot open are still passed on.
-    stored_example: bytes | None = None
+    stored_example: memoryview | None = None
     namedtuple_fields: dict[str, list[str]] = field(default_factory=dict)
     module_names: tuple[str, ...] = ()
 
@@ -69,7 +70,8 @@ class Program:
     name: str = "model"
     provenance: dict[str, Any] = field(default_factory=dict)
     fingerprint: str | None = None  # of the file that it was read from
-    other_members: dict[str, bytes] = field(default_factory=dict)
+    other_members: dict[str, memoryview] = field(default_factory=dict)
+    objects: dict[Node, PickledObject] = field(default_factory=dict)
     encoded_graph: Any = None  # the JSON that it was read from; a copy has none
 
     @property
@@ -92,6 +94,11 @@ class Program:
         return node in self.inputs and (
             self.inputs[node].kind is InputKind.PARAMETER or bool(self.inputs[node].persistent)
         )
+
+    def other_values(self) -> dict[Node, Any]:
+        """For one run: the value of each placeholder that is neither a weight nor an input."""
+        tokens = {node: torch.empty(0) for node, spec in self.inputs.items() if spec.kind is InputKind.TOKEN}
+        return tokens | {node: pickled.open() for node, pickled in self.objects.items()}
 
     def device_of(self, node: Node) -> str:
         return away_device(node) or self.home
@@ -126,10 +133,7 @@ class Program:
         )
 
     def add_buffer(self, name: str, value: torch.Tensor, before: Node) -> Node:
-        with self.graph.inserting_before(before):
-            node = self.graph.placeholder("b_" + re.sub(r"\W", "_", name, flags=re.ASCII).lower())
-        node.target = node.name
-        node.meta["val"] = value
+        node = add_placeholder("b_" + re.sub(r"\W", "_", name, flags=re.ASCII).lower(), value, before=before)
         self.inputs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent=True)
         return node
 
@@ -147,6 +151,7 @@ class Program:
             encoded_graph=None,
             inputs={twins[node]: spec for node, spec in self.inputs.items()},
             tensors={twins[node]: tensor for node, tensor in self.tensors.items()},
+            objects={twins[node]: pickled for node, pickled in self.objects.items()},
         )
 
 

@@ -12,6 +12,7 @@ from frostfold.planning import Plan, plan
 from frostfold.precision.lowering import Chooser
 from frostfold.program import Program
 from frostfold.report.records import Rewrite, Verification
+from frostfold.scratch import Scratch
 from frostfold.tensors import clone_together
 from frostfold.verification.check import check
 
@@ -32,6 +33,12 @@ def in_memory(planned: Plan) -> Program:
     return replace(program, tensors=shared | copies)
 
 
+def on_trial(planned: Plan) -> Program:
+    """The program for verifying only. It shares the weights of its source, and verification copies the state."""
+    program, scratch = planned.folded.program, Scratch()
+    return replace(program, tensors=program.tensors | {node: scratch.hold(v) for node, v in planned.folded.values()})
+
+
 def until_verified(original: Program, options: Options, finish: Finish) -> tuple[Program, Plan]:
     if not options.lowers_precision:
         program, planned, _ = _until_equal(original, options, finish)
@@ -44,7 +51,7 @@ def faulty_rewrites(original: Program, options: Options) -> list[Rewrite]:
     """An error budget could hide one, so the rewrites are first verified in the original precision."""
     inputs = None if original.interface.example else options.inputs  # the verdict will run them all
     strict = replace(options, precision="original", max_error=None, observer=Options.observer, inputs=inputs)
-    return _until_equal(original, strict, in_memory)[2] if options.verify else []
+    return _until_equal(original, strict, on_trial)[2] if options.verify else []
 
 
 def within_budget(original: Program, chooser: Chooser, culprits: list[Rewrite], finish: Finish) -> tuple[Program, Plan]:
@@ -113,7 +120,7 @@ def journal_without(options: Options, culprits: list[Rewrite], limit: int | None
 
 def _bisect(original: Program, options: Options, culprits: list[Rewrite], rewrites: list[Rewrite]) -> Rewrite | None:
     def fails(limit: int) -> bool:
-        program = in_memory(plan(original, options, journal_without(options, culprits, limit)))
+        program = on_trial(plan(original, options, journal_without(options, culprits, limit)))
         return not check(original, program, inputs=options.inputs, exact=options.exact).passed
 
     first_failing = bisect_left(range(len(rewrites) + 1), True, key=fails)

@@ -1,11 +1,14 @@
 """Notes the graph around a rewrite, before and after, for reports to draw."""
 
 from collections.abc import Callable, Collection, Iterable
+from functools import cache
 from graphlib import TopologicalSorter
+from typing import Any
 
+from torch._ops import OpOverload
 from torch.fx import Node
 
-from frostfold.nodes import is_tensor, packet, shape
+from frostfold.nodes import is_tensor, shape
 from frostfold.report.listing import op_kind
 from frostfold.report.records import Step
 
@@ -15,10 +18,12 @@ _MOST_NEIGHBOURS = 5
 
 
 def kind_of(node: Node) -> str:
-    if node.op != "call_function":
-        return node.name
-    op = packet(node)
-    return op_kind(f"torch.ops.{op}") if op is not node.target else str(getattr(op, "__name__", op))
+    return _op_name(node.target) if node.op == "call_function" else node.name
+
+
+@cache
+def _op_name(op: Any) -> str:
+    return op_kind(f"torch.ops.{op}") if isinstance(op, OpOverload) else str(getattr(op, "__name__", op))
 
 
 def shape_of(node: Node) -> str:
@@ -64,10 +69,12 @@ class Scene:
 
 def _nearest(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], most: int) -> list[Node]:
     found = list(dict.fromkeys(starts))
+    seen = set(found)
     for node in found:
         if len(found) >= most:
             break
-        found += [other for other in neighbours(node) if other not in found]
+        found += (fresh := [other for other in neighbours(node) if other not in seen])
+        seen.update(fresh)
     return found[:most]
 
 

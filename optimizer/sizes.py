@@ -4,7 +4,7 @@ import re
 
 from frostfold.errors import UnusableInput
 
-MIB = 1 << 20
+MIB, GIB = 1 << 20, 1 << 30
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECASE)
 
 

@@ -1,6 +1,7 @@
 """The nesting of a program's inputs and outputs, even where the classes involved are not installed."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from torch.utils import _pytree as pytree
@@ -23,6 +24,7 @@ class Record(dict[str, Any]):
         return tuple(self.values())[position]
 
 
+_FACTORIES = ("bool", "dict", "float", "int", "list", "set", "str", "tuple")
 _RECORD = "frostfold.Record"
 pytree.register_pytree_node(
     Record,
@@ -70,8 +72,13 @@ def _opens_without_import(kind: str, context: Any) -> bool:
     if kind == "collections.namedtuple":
         return context in registered
     if kind == "collections.defaultdict":
-        return bool(context["default_factory_module"] == "builtins")
-    return kind in registered and "__enum__" not in json.dumps(context)
+        return context["default_factory_module"] == "builtins" and context["default_factory_name"] in _FACTORIES
+    if kind not in registered or not isinstance(context, str):
+        return kind in registered
+    keys: set[str] = set()
+    with suppress(ValueError):  # a class may have a format of its own
+        json.loads(context, object_hook=keys.update)
+    return "__enum__" not in keys
 
 
 def _field_names(context: Any, count: int) -> list[str] | None:

@@ -19,6 +19,15 @@ def by_storage(tensors: Mapping[Key, Tensor]) -> list[list[Key]]:
     return list(groups.values())
 
 
+def is_plain(value: object) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and type(value.data) is Tensor
+        and value.layout == torch.strided
+        and not value.is_quantized
+    )
+
+
 def has_data(value: object) -> bool:
     return not isinstance(value, Tensor) or value.untyped_storage().device.type != "meta"
 

@@ -53,10 +53,11 @@ def bench(
     threads: int | None = None,
     per_op: bool = False,
     imports: Any = (),
+    trust_pickle: bool = False,
 ) -> Benchmark:
     """Time programs as `load` runs them, on the first one's example or on `inputs`."""
     import_modules(imports)
-    maker = InputMaker(read(Path(paths[0])))
+    maker = InputMaker(read(Path(paths[0]), trust_pickle=trust_pickle))
     flat = maker.typical(inputs)
     usual_threads = torch.get_num_threads()
     torch.set_num_threads(threads or usual_threads)
@@ -64,7 +65,7 @@ def bench(
         calls, load_seconds = [], []
         for path in paths:
             start = time.perf_counter()
-            program = require_data(read(Path(path)))
+            program = require_data(read(Path(path), trust_pickle=trust_pickle))
             module = LoadedProgram(on_own_device(program))
             load_seconds.append(time.perf_counter() - start)
             try:

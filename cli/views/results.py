@@ -1,5 +1,8 @@
 """What `optimize` and `verify` print."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -67,10 +70,12 @@ def verdict(verification: Verification | None) -> Text:
     return Text.assemble((headline, f"bold {colour}"), plain(rest))
 
 
-def written(sizes: dict[str, int]) -> list[Text]:
+def written(paths: Iterable[Path]) -> list[Text]:
     return [
-        Text.assemble("Wrote ", plain(path, "bold"), f" ({format_size(size)})", no_wrap=True, overflow="ignore")
-        for path, size in sizes.items()
+        Text.assemble(
+            "Wrote ", plain(path, "bold"), f" ({format_size(path.stat().st_size)})", no_wrap=True, overflow="ignore"
+        )
+        for path in paths
     ]
 
 
@@ -78,5 +83,5 @@ def warnings(report: Report) -> list[Text]:
     return [Text.assemble(("warning: ", "bold yellow"), plain(warning)) for warning in report.warnings]
 
 
-def outcome(report: Report, reports: dict[str, int]) -> Group:
-    return Group(*warnings(report), verdict(report.verification), *written(report.files | reports))
+def outcome(report: Report, reports: list[Path]) -> Group:
+    return Group(*warnings(report), verdict(report.verification), *written([*map(Path, report.files), *reports]))

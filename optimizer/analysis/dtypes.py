@@ -25,7 +25,7 @@ class SureDtypes:
     def add(self, node: Node) -> None:
         if packet(node) is aten._assert_tensor_metadata and arguments(node)["dtype"] is not None:
             self._sure.add(operand(node))
-        elif node.op == "call_function" and _has_sure_dtype(node, self._sure):
+        elif node not in self._sure and node.op == "call_function" and _has_sure_dtype(node, self._sure):
             self._sure.add(node)
 
 

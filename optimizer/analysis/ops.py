@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.export.graph_signature import CustomObjArgument
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
@@ -68,6 +69,7 @@ _UNINITIALIZED = named("empty empty_like empty_strided empty_permuted new_empty 
 _OUTSIDE_WORLD = named("from_file save _print _make_dep_token")
 _FALLIBLE = ("linalg_", "cholesky", "inverse", "index", "gather", "scatter", "take", "embedding", "one_hot")
 _SCALAR_FUNCTIONS = (torch.sym_int, torch.sym_float, torch.sym_ite, torch.sym_max, torch.sym_min, torch.sym_not, round)
+_HOLDERS = (torch.Tensor, list, tuple, CustomObjArgument)
 _SCALAR_MODULES = (operator.add.__module__, math.__name__)
 
 
@@ -139,7 +141,7 @@ def _annotated_inputs(node: Node, *, written_only: bool) -> list[Node]:
 
 
 def _tensor_inputs(node: Node) -> list[Node]:
-    return [source for source in node.all_input_nodes if isinstance(fake(source), (torch.Tensor, list, tuple))]
+    return [source for source in node.all_input_nodes if isinstance(fake(source), _HOLDERS)]
 
 
 def written_inputs(node: Node) -> list[Node]:
@@ -168,6 +170,9 @@ def may_fail_on_values(node: Node) -> bool:
 
 
 def reads_storage(node: Node) -> bool:
+    """A custom object may keep a tensor that it is given, and read it in any later call."""
+    if is_opaque(node) and any(isinstance(fake(source), CustomObjArgument) for source in node.all_input_nodes):
+        return True
     if packet(node) is aten._assert_tensor_metadata:
         return arguments(node)["stride"] is not None
     if isinstance(node.target, HigherOrderOperator):

@@ -1,102 +1,132 @@
-"""Opens the zip behind a `.pt2`, or says what the file is instead. Does not import torch."""
+"""Opens the zip behind a `.pt2`. Does not import torch."""
 
 import hashlib
 import json
+import shutil
 import struct
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from frostfold.archive import layout, screening
-from frostfold.errors import UnusableInput, first_line
+from frostfold.archive import layout, limits, mistaken, screening
+from frostfold.archive.mapping import map_spans
+from frostfold.errors import UnusableInput, first_line, using_scratch_space
 
-_EXPORT = "Save the model with torch.export.save(torch.export.export(model, args), path)."
-_MOST_JSON, _MOST_UNPACKED, _MOST_RATIO = 512 << 20, 4 << 30, 20
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, struct.error, NotImplementedError, RuntimeError, OSError)
-_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, AssertionError, OverflowError)
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, AssertionError, ArithmeticError)
 
 
 class Archive:
-    def __init__(self, path: Path, opened: zipfile.ZipFile) -> None:
-        self.path, self._zip = path, opened
-        files = [info for info in opened.infolist() if not info.filename.endswith("/")]
-        markers = [info.filename for info in files if info.filename.rpartition("/")[2] == layout.FORMAT_MARKER]
+    def __init__(self, path: Path, file: IO[bytes], opened: zipfile.ZipFile) -> None:
+        self.path, self._file, self._zip = path, file, opened
+        self.size = path.stat().st_size
+        files = {info.filename.replace("\\", "/"): info for info in opened.infolist()}
+        files = {name: info for name, info in files.items() if not name.endswith("/")}
+        markers = [name for name in files if name.rpartition("/")[2] == layout.FORMAT_MARKER]
         if markers:
             root = min(markers, key=len).removesuffix(layout.FORMAT_MARKER)
-            self.members = {info.filename[len(root) :]: info for info in files if info.filename.startswith(root)}
-        elif any(info.filename in layout.FLAT_ARCHIVE for info in files):
-            self.members = {layout.from_flat_archive(info.filename): info for info in files}
+            self.members = {name[len(root) :]: info for name, info in files.items() if name.startswith(root)}
+        elif not files.keys().isdisjoint(layout.FLAT_ARCHIVE):
+            self.members = {layout.from_flat_archive(name): info for name, info in files.items()}
+        elif any(name.endswith(layout.graph_member("model")) for name in files):
+            raise self.damaged(f"'{layout.FORMAT_MARKER}' is missing")
         else:
-            raise self.error(_other_zip([info.filename for info in files]))
-        if sum(info.file_size for info in files) > max(_MOST_UNPACKED, _MOST_RATIO * path.stat().st_size):
-            raise self.error(f"would unpack to over {_MOST_RATIO} times its size. Zip it again without compression.")
+            raise self.error(mistaken.what_other_zip(list(files)))
+        # Python cannot bound what the other methods unpack to, and torch cannot read them at all.
+        if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in files.values()):
+            raise self.error("is compressed with another method than deflate. Zip it again without compression.")
+        limits.require_modest_growth(sum(info.file_size for info in files.values()), self.size)
 
     def error(self, problem: str) -> UnusableInput:
         return UnusableInput(f"{self.path} {problem}")
 
+    def damaged(self, how: str) -> UnusableInput:
+        return self.error(f"is damaged: {how}. Copy or export it again.")
+
     def info(self, member: str) -> zipfile.ZipInfo:
         if member not in self.members:
-            raise self.error(f"is damaged: '{member}' is missing. Copy or export it again.")
+            raise self.damaged(f"'{member}' is missing")
         return self.members[member]
 
-    def read(self, member: str) -> bytes:
-        return self._zip.read(self.info(member))
+    def _read(self, member: str) -> bytes:
+        """No more than the member declares, whatever it would unpack to."""
+        with self._zip.open(self.info(member)) as opened:
+            return opened.read(self.info(member).file_size)
 
-    def json(self, member: str) -> Any:
-        return json.loads(self._json_bytes(member))
+    def _json(self, member: str, parse: Callable[[bytes], Any] = json.loads) -> Any:
+        limits.require_json_size(self.info(member).file_size)
+        if not (text := self._read(member)):
+            raise self.damaged(f"'{member}' is empty")
+        limits.require_json_content(text)
+        return parse(text)
 
-    def _json_bytes(self, member: str) -> bytes:
-        if self.info(member).file_size > _MOST_JSON:
-            raise self.error(
-                f"has over {_MOST_JSON >> 20} MiB of JSON in '{member}', which is more than frostfold reads."
-            )
-        return self.read(member)
+    def mapped(self, members: Iterable[str]) -> dict[str, memoryview]:
+        """Aligned, and as yet unchecked. What zipping again has compressed or moved goes through a scratch file."""
+        starts = {member: self._start(member) for member in members}
+        spans = {name: (start, start + self.info(name).file_size) for name, start in starts.items() if start}
+        views = map_spans(self._file, spans)
+        return views if len(views) == len(starts) else views | self._unpacked(starts.keys() - spans.keys())
 
-    def offset(self, member: str) -> int | None:
-        """Where a member's bytes start, if they can be mapped in place."""
+    def _start(self, member: str) -> int | None:
         info = self.info(member)
-        if info.compress_type != zipfile.ZIP_STORED:
-            return None
-        with self.path.open("rb") as file:
-            file.seek(info.header_offset)
-            _, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        self._file.seek(info.header_offset)
+        _, name_length, extra_length = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
         start: int = info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-        return None if start % layout.ALIGNMENT or start + info.file_size > self.path.stat().st_size else start
+        is_in_place = info.compress_type == zipfile.ZIP_STORED and start % layout.ALIGNMENT == 0
+        return start if is_in_place else None
 
-    @cached_property
-    def models(self) -> list[str]:
-        graphs = (name for name in self.members if name.startswith("models/") and name.endswith(".json"))
-        return [name.removeprefix("models/").removesuffix(".json") for name in graphs]
+    def _unpacked(self, members: Iterable[str]) -> dict[str, memoryview]:
+        spans = {}
+        with using_scratch_space(), tempfile.TemporaryFile() as scratch:
+            for member in members:
+                scratch.write(bytes(-scratch.tell() % layout.ALIGNMENT))
+                start = scratch.tell()
+                with self._zip.open(self.info(member)) as opened:
+                    shutil.copyfileobj(opened, scratch)
+                spans[member] = (start, scratch.tell())
+            scratch.flush()
+            return map_spans(scratch, spans)
+
+    def require_intact(self, views: Mapping[str, memoryview]) -> None:
+        for member, view in views.items():
+            # Torch can be told to write no checksums, and then leaves them zero.
+            if self.info(member).CRC and zlib.crc32(view) != self.info(member).CRC:
+                raise self.damaged(f"'{member}' fails its checksum")
 
     @cached_property
     def model(self) -> str:
         """The program that `torch.export.load` returns, or the only one."""
-        if "model" in self.models or len(self.models) == 1:
-            return "model" if "model" in self.models else self.models[0]
-        if self.models:
-            raise self.error(f"holds several programs ({', '.join(self.models)}) and none is called 'model'.")
-        raise self.error(f"holds no exported program; an AOTInductor package has only compiled code. {_EXPORT}")
+        graphs = (name for name in self.members if name.startswith("models/") and name.endswith(".json"))
+        models = [name.removeprefix("models/").removesuffix(".json") for name in graphs]
+        if "model" in models or len(models) == 1:
+            return "model" if "model" in models else models[0]
+        if models:
+            raise self.error(
+                f"holds several programs ({', '.join(models)}) and none is called 'model'. Save one of them alone."
+            )
+        if any(name.startswith(layout.COMPILED) for name in self.members):
+            raise self.error(f"is an AOTInductor package, which holds only compiled code. {mistaken.HOW_TO_EXPORT}")
+        raise self.damaged(f"'{layout.graph_member('model')}' is missing")
 
     @cached_property
     def document(self) -> Any:
         """The program's JSON, with nothing in it that torch would run as code."""
-        try:
-            document = screening.parse(self._json_bytes(layout.graph_member(self.model)))
-        except screening.Suspicious as found:
-            raise self.error(f"was not opened, since {found} could run as code.") from found
+        document = self._json(layout.graph_member(self.model), screening.parse)
         if (major := document["schema_version"]["major"]) != layout.SCHEMA_MAJOR:
             cure = "Upgrade frostfold." if major > layout.SCHEMA_MAJOR else "Export it again with a recent torch."
             raise self.error(f"has export schema {major}, and frostfold reads {layout.SCHEMA_MAJOR}. {cure}")
+        limits.require_modest_program(document)
         return document
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
-        recorded: dict[str, Any] = self.json(layout.PROVENANCE) if layout.PROVENANCE in self.members else {}
+        recorded: dict[str, Any] = self._json(layout.PROVENANCE) if layout.PROVENANCE in self.members else {}
         if recorded.get("format", 0) > layout.FORMAT_VERSION:
             raise self.error("was written by a newer frostfold. Upgrade frostfold.")
         return recorded
@@ -105,54 +135,43 @@ class Archive:
     def fingerprint(self) -> str:
         """A SHA-256 of the graph and of every member's checksum, so that no weight is read again for it."""
         checksums = sorted((name, info.CRC) for name, info in self.members.items() if name != layout.SERIALIZATION_ID)
-        return hashlib.sha256(self.read(layout.graph_member(self.model)) + repr(checksums).encode()).hexdigest()
+        digest = hashlib.sha256(self._read(layout.graph_member(self.model)))
+        digest.update(repr(checksums).encode())
+        return digest.hexdigest()
 
-    def payloads(self, shelf: layout.Shelf) -> dict[str, Any]:
-        """The description of each tensor on a shelf, by name. Torch up to 2.8 wrote none."""
-        if shelf.pickle(self.model) in self.members:
-            return {}
-        config: dict[str, Any] = self.json(shelf.config(self.model))["config"]
-        return config
+    @cached_property
+    def payloads(self) -> dict[str, layout.Payload]:
+        """Where and how each weight is stored, by name. Torch up to 2.8 recorded none of this."""
+        shelves = (shelf for shelf in layout.SHELVES if shelf.pickle(self.model) not in self.members)
+        return {
+            name: layout.Payload(shelf.folder + entry["path_name"], entry["tensor_meta"], bool(entry["use_pickle"]))
+            for shelf in shelves
+            for name, entry in self._json(shelf.config(self.model))["config"].items()
+        }
+
+    @cached_property
+    def old_pickles(self) -> list[str]:
+        return [shelf.pickle(self.model) for shelf in layout.SHELVES if shelf.pickle(self.model) in self.members]
 
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
     """Whatever goes wrong while the archive is being read is reported as a fault of the file."""
-    try:
-        opened = zipfile.ZipFile(path)
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
-        raise UnusableInput(f"Cannot read {path}: {error.strerror}.") from None
-    except (*_DAMAGE, *_MALFORMED):
-        raise UnusableInput(f"{path} {_not_a_zip(path)}") from None
-    with opened:
+    with ExitStack() as stack:
         try:
-            yield Archive(path, opened)
+            file = stack.enter_context(path.open("rb"))
+        except OSError as error:
+            raise UnusableInput(f"Cannot read {path}: {error.strerror}.") from None
+        try:
+            opened = stack.enter_context(zipfile.ZipFile(file))
+        except (*_DAMAGE, *_MALFORMED):
+            raise UnusableInput(f"{path} {mistaken.what_else(path)}") from None
+        try:
+            yield Archive(path, file, opened)
+        except screening.Suspicious as found:
+            raise UnusableInput(f"{path} was not opened, since {found} could run as code.") from found
+        except (limits.Exceeded, RecursionError) as excess:
+            what = excess if isinstance(excess, limits.Exceeded) else limits.TOO_DEEP
+            raise UnusableInput(f"{path} {what}, which is past frostfold's limits.") from None
         except (*_DAMAGE, *_MALFORMED) as error:
             raise UnusableInput(f"{path} is damaged ({first_line(error)}). Copy or export it again.") from error
-
-
-def _not_a_zip(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(64)
-    if not start:
-        return "is empty. Copy or export it again."
-    if start.startswith(b"PK"):
-        return "is cut short: the end of the archive is missing. Copy or export it again."
-    if start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the model itself. Run 'git lfs pull'."
-    if start[8:9] == b"{":
-        return "is a safetensors file, which holds no graph. Pass the .pt2 file."
-    if start.startswith(b"\x80"):
-        return f"is a pickle, not an exported program. {_EXPORT}"
-    if start.startswith(b"\x08"):
-        return f"looks like an ONNX model, not an exported program. {_EXPORT}"
-    return f"is not a .pt2 archive. {_EXPORT}"
-
-
-def _other_zip(names: list[str]) -> str:
-    files = {name.rpartition("/")[2] for name in names}
-    if "constants.pkl" in files:
-        return f"is a TorchScript archive, not an exported program. {_EXPORT}"
-    if "data.pkl" in files:
-        return f"is a torch.save checkpoint, which holds no graph. {_EXPORT}"
-    return f"is a zip file, but not a .pt2 archive. {_EXPORT}"

@@ -5,8 +5,10 @@ A program has one home device. The few nodes that are elsewhere, such as a CPU s
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
+
+from frostfold.archive.layout import all_graphs
 
 #: In the custom metadata of a node that is not on the home device: the device that it is on.
 AWAY = "frostfold_device"
@@ -20,14 +22,6 @@ def encoded(device: str) -> dict[str, Any]:
 def _name(device: Any) -> str:
     """A model that was exported without data is meant for the CPU."""
     return "cpu" if device["type"] in ("cpu", "meta") else f"{device['type']}:{device.get('index') or 0}"
-
-
-def _graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for node in graph["nodes"]:
-        for argument in node["inputs"]:
-            if "as_graph" in argument["arg"]:
-                yield from _graphs(argument["arg"]["as_graph"]["graph"])
 
 
 def _places(graph: Any, node: Any) -> list[Any]:
@@ -51,7 +45,7 @@ def move_to_cpu(graph: Any) -> tuple[str, dict[str, str]]:
     """Returns the home device, and the device of each input that is elsewhere."""
     home = home_of(graph)
     away = {name: _name(device) for name, device in _inputs(graph).items() if _name(device) != home}
-    for scope in _graphs(graph):
+    for scope in all_graphs(graph):
         for node in scope["nodes"]:
             places = _places(scope, node)
             if places and _name(places[0]) != home:
@@ -65,7 +59,7 @@ def move_to_cpu(graph: Any) -> tuple[str, dict[str, str]]:
 
 
 def move_home(graph: Any, home: str, away: Mapping[str, str]) -> None:
-    for scope in _graphs(graph):
+    for scope in all_graphs(graph):
         for name, device in _inputs(scope).items():
             device.update(encoded(away.get(name, home)))
         for node in scope["nodes"]:

@@ -1,19 +1,83 @@
-"""Where things are in a `.pt2`: a zip with one root folder."""
+"""Where things are in a `.pt2`, which is a zip with one root folder, and in its JSON."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 ALIGNMENT = 64
 FORMAT_MARKER = "archive_format"
 MARKERS = {FORMAT_MARKER: b"pt2", "archive_version": b"0", ".data/version": b"6\n", "byteorder": b"little"}
 SERIALIZATION_ID = ".data/serialization_id"
 SCHEMA_MAJOR = 8
+COMPILED = "data/aotinductor/"
+LFS_POINTER = b"version https://git-lfs"
 
 PROVENANCE = "extra/frostfold.json"
 #: The version of what frostfold adds to the format: the provenance, and the pairing with a safetensors file.
 FORMAT_VERSION = 1
 #: Stock torch prints the name of a member that it cannot find, so a graph-only file names this one.
 EXTERNAL = "the weights are in the .safetensors file beside this one; open it with frostfold.load"
+#: The only metadata key of a safetensors file: the library writes several in no fixed order.
+PAIRING_KEY = "frostfold"
+
+# The name and width of each of the schema's scalar types.
+DTYPES = {
+    1: ("uint8", 1),
+    2: ("int8", 1),
+    3: ("int16", 2),
+    4: ("int32", 4),
+    5: ("int64", 8),
+    6: ("float16", 2),
+    7: ("float32", 4),
+    8: ("float64", 8),
+    9: ("complex32", 4),
+    10: ("complex64", 8),
+    11: ("complex128", 16),
+    12: ("bool", 1),
+    13: ("bfloat16", 2),
+    28: ("uint16", 2),
+    29: ("float8_e4m3fn", 1),
+    30: ("float8_e5m2", 1),
+    31: ("float8_e4m3fnuz", 1),
+    32: ("float8_e5m2fnuz", 1),
+    33: ("float8_e8m0fnu", 1),
+    34: ("uint32", 4),
+    35: ("uint64", 8),
+}
+
+
+@dataclass(frozen=True)
+class Payload:
+    """How one weight is stored. A custom object has no `meta`."""
+
+    member: str
+    meta: Any
+    is_pickled: bool
+
+    @property
+    def sizes(self) -> list[int]:
+        return example_sizes(self.meta["sizes"])
+
+    @property
+    def strides(self) -> list[int]:
+        return example_sizes(self.meta["strides"])
+
+    @property
+    def width(self) -> int:
+        return width_of(self.meta)
+
+    @property
+    def start(self) -> int:
+        """In bytes, as is `span`."""
+        return int(self.meta["storage_offset"]["as_int"]) * self.width
+
+    @property
+    def span(self) -> int:
+        """How much of its member the tensor needs."""
+        last = sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
+        return 0 if 0 in self.sizes else self.start + (last + 1) * self.width
 
 
 @dataclass(frozen=True)
@@ -56,6 +120,34 @@ FLAT_ARCHIVE = {
 
 def from_flat_archive(member: str) -> str:
     return (FLAT_ARCHIVE | {"version": "archive_version"}).get(member, member.replace("extra_files/", "extra/", 1))
+
+
+def example_sizes(sizes: Any) -> list[int]:
+    """The sizes at export. One that depends on data counts as 0."""
+    known = (size["as_expr"].get("hint") or {} if "as_expr" in size else size for size in sizes)
+    return [int(size.get("as_int", 0)) for size in known]
+
+
+def width_of(meta: Any) -> int:
+    return DTYPES[meta["dtype"]][1]
+
+
+def byte_size(meta: Any, *, expanded: bool = False) -> int:
+    """Unless it is `expanded`, a dimension of stride zero takes no bytes."""
+    extents = zip(example_sizes(meta["sizes"]), meta["strides"], strict=True)
+    counts = (size if expanded or stride.get("as_int") != 0 else min(size, 1) for size, stride in extents)
+    return math.prod(counts) * width_of(meta)
+
+
+def subgraphs_of(node: Any) -> Iterator[Any]:
+    return (argument["arg"]["as_graph"]["graph"] for argument in node["inputs"] if "as_graph" in argument["arg"])
+
+
+def all_graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for node in graph["nodes"]:
+        for inner in subgraphs_of(node):
+            yield from all_graphs(inner)
 
 
 def weights_path(program: Path) -> Path:

@@ -1,68 +1,78 @@
-"""The bytes of a program's weights, mapped without torch."""
+"""The bytes of a program's weights, from its archive or from the safetensors file beside it. Does not import torch."""
 
 import json
+import math
+import zlib
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from frostfold.archive import layout
+from frostfold.archive import layout, limits
 from frostfold.archive.container import Archive
-from frostfold.errors import UnusableInput
+from frostfold.archive.mapping import map_spans
+from frostfold.errors import UnusableInput, first_line
 
 
 class RawWeights:
+    """Making one checks that all weights are there, and reads none of them."""
+
     def __init__(self, archive: Archive) -> None:
-        self._archive = archive
-        self._payloads = {
-            name: (shelf.folder + payload["path_name"], payload)
-            for shelf in layout.SHELVES
-            for name, payload in archive.payloads(shelf).items()
-        }
+        self._archive, payloads = archive, archive.payloads
+        #: The safetensors file, if the program has no weights without it.
+        self.sidecar: Path | None = None
+        #: By weight. Each is contiguous.
+        self.external: dict[str, memoryview] = {}
+        if external := {name: each for name, each in payloads.items() if layout.EXTERNAL in each.member}:
+            self.sidecar = layout.weights_path(archive.path)
+            self.external = self._map_sidecar(self.sidecar, external)
+        payloads = {name: payload for name, payload in payloads.items() if name not in external}
+        filled = {name: payload for name, payload in payloads.items() if archive.info(payload.member).file_size}
+        for name, payload in filled.items():
+            if not payload.is_pickled and payload.span > archive.info(payload.member).file_size:
+                raise archive.damaged(f"it holds too little data for '{name}'")
+        limits.require_modest_weights(filled.values(), archive.size)
+        self._members = [*(payload.member for payload in payloads.values()), *archive.old_pickles]
 
-    @cached_property
-    def sidecar(self) -> Path | None:
-        """The safetensors file, if the program has no weights without it."""
-        if not any(layout.EXTERNAL in member for member, _ in self._payloads.values()):
-            return None
-        path = layout.weights_path(self._archive.path)
+    def _map_sidecar(self, path: Path, payloads: dict[str, layout.Payload]) -> dict[str, memoryview]:
         if not path.is_file():
-            raise UnusableInput(f"{path} is missing. It holds the weights of {self._archive.path}.")
-        return path
-
-    def bytes_of(self, name: str, width: int) -> NDArray[np.uint8]:
-        """The tensor's shape, whatever its strides, with one more axis for the `width` bytes of an element."""
-        if name not in self._payloads:
-            raise self._archive.error(
-                "has its weights pickled, as torch 2.8 and older did. Save it again to compare it."
+            raise UnusableInput(
+                f"{path} is missing. It holds the weights, and belongs beside the .pt2 under the same name."
             )
-        member, payload = self._payloads[name]
-        if payload["use_pickle"]:
-            return self._member(member)
-        meta = payload["tensor_meta"]
-        sizes, strides = ([extent["as_int"] for extent in meta[key]] for key in ("sizes", "strides"))
-        if 0 in sizes or meta["device"]["type"] == "meta":
-            return np.empty(0, np.uint8)
-        if self.sidecar:
-            header, data = self._external
-            return data[slice(*header[name]["data_offsets"])].reshape(*sizes, width)
-        offset, steps = meta["storage_offset"]["as_int"] * width, [*(stride * width for stride in strides), 1]
-        return np.ndarray((*sizes, width), np.uint8, self._member(member), offset, steps)
-
-    def _member(self, member: str) -> NDArray[np.uint8]:
-        start = self._archive.offset(member)
-        if start is None:
-            return np.frombuffer(self._archive.read(member), np.uint8)
-        return np.memmap(self._archive.path, np.uint8, "r", start, self._archive.info(member).file_size)
+        checksum = self._archive.provenance["weights_checksum"]
+        try:
+            with path.open("rb") as file:
+                if file.peek().startswith(layout.LFS_POINTER):
+                    raise UnusableInput(f"{path} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")
+                length = int.from_bytes(file.read(8), "little")
+                if not 0 < length <= limits.JSON_BYTES:
+                    raise ValueError("it has no safetensors header")
+                limits.require_json_content(text := file.read(length))
+                header = json.loads(text)
+                if header.get("__metadata__", {}).get(layout.PAIRING_KEY) != checksum:
+                    raise UnusableInput(
+                        f"{path} holds the weights of another program. Use the file written with this one."
+                    )
+                spans = {name: [8 + length + end for end in header[name]["data_offsets"]] for name in payloads}
+                views = map_spans(file, {name: (start, end) for name, (start, end) in spans.items()})
+            if any(len(views[name]) != math.prod(each.sizes) * each.width for name, each in payloads.items()):
+                raise ValueError("a tensor has the wrong size")
+        except (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UnusableInput(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
+        return views
 
     @cached_property
-    def _external(self) -> tuple[Any, NDArray[np.uint8]]:
-        """The safetensors library maps bfloat16 only for torch."""
-        mapped = np.memmap(str(self.sidecar), np.uint8, "r")
-        end = 8 + int.from_bytes(mapped[:8].tobytes(), "little")
-        header = json.loads(mapped[8:end].tobytes())
-        if self._archive.provenance["weights_checksum"] not in header.get("__metadata__", {}).values():
-            raise UnusableInput(f"{self.sidecar} does not hold the weights of {self._archive.path}.")
-        return header, mapped[end:]
+    def embedded(self) -> dict[str, memoryview]:
+        """By member."""
+        return self._archive.mapped(self._members)
+
+    def require_intact(self) -> None:
+        """Reads every byte."""
+        self._archive.require_intact(self.embedded)
+        checksum = pairing_checksum((name, zlib.crc32(view)) for name, view in self.external.items())
+        if self.sidecar and checksum != self._archive.provenance["weights_checksum"]:
+            raise UnusableInput(f"{self.sidecar} is damaged: the weights fail their checksum. Copy it again.")
+
+
+def pairing_checksum(crcs: Iterable[tuple[str, int]]) -> str:
+    """Of the tensors in a sidecar. Its program records the same."""
+    return f"{zlib.crc32(json.dumps(sorted(crcs)).encode()):08x}"

@@ -1,132 +1,133 @@
-"""Reads a `.pt2` into a `Program`. Weights are mapped, not copied, and nothing is unpickled but plain tensors."""
+"""Reads a `.pt2` into a `Program`. Weights are mapped, not copied."""
 
-import io
-import pickle
-import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.export.graph_signature import InputKind
 
-from frostfold.archive import layout, serde, sidecar
+from frostfold.archive import layout, pickles, serde
 from frostfold.archive.container import Archive, open_archive
+from frostfold.archive.pickles import NeedsTrust, PickledObject
+from frostfold.archive.raw import RawWeights
+from frostfold.errors import UnusableInput
+from frostfold.garbage import collector_paused
 from frostfold.nodes import fake
+from frostfold.passes.subclasses import make_weights_plain
 from frostfold.program import Program
-from frostfold.tensors import view_of, without_repeats
+from frostfold.tensors import is_plain, view_of, without_repeats
+
+Hold = Callable[[Tensor], Tensor]
 
 
-def read(path: Path) -> Program:
-    """Weights for which the file holds no data come back as meta tensors."""
+@collector_paused()
+def read(path: Path, *, trust_pickle: bool = False, hold: Hold = lambda copy: copy) -> Program:
+    """Weights for which the file holds no data come back as meta tensors. `hold` gets those that had to be copied."""
     with open_archive(path) as archive, ThreadPoolExecutor(1) as background:
-        document = archive.document
-        payloads = {
-            name: (shelf, payload) for shelf in layout.SHELVES for name, payload in archive.payloads(shelf).items()
-        }
-        for name, (_, payload) in payloads.items():
-            _require_plain(archive, name, payload)
-        members = {name: shelf.folder + payload["path_name"] for name, (shelf, payload) in payloads.items()}
-        blanks = {name: serde.decode_tensor(payload["tensor_meta"]) for name, (_, payload) in payloads.items()}
-        is_external = any(layout.EXTERNAL in member for member in members.values())
+        document, raw = archive.document, RawWeights(archive)
+        views, others = raw.embedded, archive.mapped(_other_members(archive))
+        archive.require_intact(others)
         # Checksums release the interpreter, so they cost nothing while the graph is decoded.
-        tensors = background.submit(_external if is_external else _embedded, archive, members, blanks)
+        intact = background.submit(raw.require_intact)
+        values = _plain_weights(archive, raw, hold)
+        if archive.old_pickles or len(values) < len(archive.payloads):
+            intact.result()
+            values |= _pickled_weights(archive, views, trust_pickle)  # first, since it may import custom ops
+        example = others.pop(layout.example_member(archive.model), memoryview(b""))
+        opened_example = _example(example, trust_pickle)
         program = serde.decode(document)
-        values = tensors.result() | _saved_by_old_torch(archive)
-        program.tensors = {node: values[name] for node, name in program.weights.items()}
-        for node, tensor in program.tensors.items():
-            if (tensor.shape, tensor.dtype) != (fake(node).shape, fake(node).dtype):
-                raise archive.error(
-                    f"is damaged: '{program.weights[node]}' does not have the shape that the graph expects."
-                )
+        intact.result()
 
-        example = layout.example_member(archive.model)
-        stored = archive.read(example) if example in archive.members else b""
-        program.interface = replace(program.interface, example=_plain_values(stored), stored_example=stored)
+        for node, spec in program.inputs.items():
+            if spec.kind is InputKind.CUSTOM_OBJ:
+                program.objects[node] = values[str(spec.target)]
+            elif program.is_weight(node):
+                tensor = program.tensors[node] = values[str(spec.target)]
+                if (tensor.shape, tensor.dtype) != (fake(node).shape, fake(node).dtype):
+                    raise archive.damaged(f"'{spec.target}' does not have the shape that the graph expects")
+        program.interface = replace(program.interface, example=opened_example, stored_example=example)
         program.encoded_graph = document["graph_module"]
-        program.fingerprint = archive.fingerprint
-        program.name, program.provenance = archive.model, archive.provenance
-        program.other_members = {name: archive.read(name) for name in _other_members(archive, set(members.values()))}
+        program.fingerprint, program.provenance = archive.fingerprint, archive.provenance
+        program.name, program.other_members = archive.model, others
+    make_weights_plain(program)
     return program
 
 
-def _require_plain(archive: Archive, name: str, payload: Any) -> None:
-    if payload["use_pickle"]:
-        raise archive.error(
-            f"stores '{name}' as a pickled object, which could run code. frostfold reads plain tensors."
-        )
-
-
-def _saved_by_old_torch(archive: Archive) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for member in (shelf.pickle(archive.model) for shelf in layout.SHELVES):
-        loaded = _plain_values(archive.read(member) if member in archive.members else b"", absent={})
-        if loaded is None or any(type(value) not in (Tensor, torch.nn.Parameter) for value in loaded.values()):
-            raise archive.error("holds pickled objects, which could run code. frostfold reads plain tensors.")
-        tensors |= {name: value.detach().resolve_conj().resolve_neg() for name, value in loaded.items()}
-    return tensors
-
-
-def _embedded(archive: Archive, members: dict[str, str], blanks: dict[str, Tensor]) -> dict[str, Tensor]:
-    # A private mapping: a program that writes its state never touches the file.
-    mapped: Any = UntypedStorage.from_file(str(archive.path), False, archive.path.stat().st_size)
-    storages = {member: _storage(archive, member, mapped) for member in dict.fromkeys(members.values())}
-    tensors = {}
-    for name, blank in blanks.items():
-        storage = storages[members[name]]
-        is_short = blank.numel() and blank.untyped_storage().nbytes() > storage.nbytes()
-        if is_short and storage.nbytes():
-            raise archive.error(f"is damaged: it holds too little data for '{name}'. Copy or export it again.")
-        tensors[name] = blank if is_short else view_of(storage, blank)
-    return tensors
-
-
-def _storage(archive: Archive, member: str, mapped: UntypedStorage) -> UntypedStorage:
-    info, start = archive.info(member), archive.offset(member)
-    if not info.file_size:
-        return UntypedStorage()
-    if start is None:
-        return torch.frombuffer(bytearray(archive.read(member)), dtype=torch.uint8).clone().untyped_storage()
-    storage: UntypedStorage = mapped[start : start + info.file_size]
-    # Torch can be told to write no checksums, and then leaves them zero.
-    if info.CRC and zlib.crc32(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data) != info.CRC:
-        raise archive.error(f"is damaged: '{member}' fails its checksum. Copy or export it again.")
-    return storage
-
-
-def _external(archive: Archive, members: dict[str, str], blanks: dict[str, Tensor]) -> dict[str, Tensor]:
-    values = sidecar.read(layout.weights_path(archive.path), archive.provenance["weights_checksum"], blanks)
-    sharing: dict[str, list[str]] = {}
-    for name, member in members.items():
-        sharing.setdefault(member, []).append(name)
-    for names in sharing.values():
-        first = blanks[names[0]]
-        if len(names) == 1 and first.is_contiguous() and not first.storage_offset():
-            values[names[0]] = values[names[0]].as_strided(first.shape, first.stride())
-            continue
-        # Safetensors knows neither strides nor sharing, so these are copied into place.
-        size = max(blanks[name].untyped_storage().nbytes() for name in names)
-        storage = torch.zeros(size, dtype=torch.uint8).untyped_storage()
-        for name in names:
-            placed, strides = view_of(storage, blanks[name]), blanks[name].stride()
-            without_repeats(placed, strides).copy_(without_repeats(values[name], strides))
-            values[name] = placed
+def _plain_weights(archive: Archive, raw: RawWeights, hold: Hold) -> dict[str, Any]:
+    by_member: dict[str, dict[str, Tensor]] = {}
+    for name, payload in archive.payloads.items():
+        if not payload.is_pickled:
+            by_member.setdefault(payload.member, {})[name] = serde.decode_tensor(payload.meta)
+    values: dict[str, Any] = {}
+    for member, blanks in by_member.items():
+        if layout.EXTERNAL in member:
+            values |= _from_sidecar(raw.external, blanks, hold)
+        else:
+            storage = _storage(raw.embedded[member])
+            for name, blank in blanks.items():
+                values[name] = view_of(storage, blank) if storage.nbytes() or not blank.numel() else blank
     return values
 
 
-def _plain_values(stored: bytes, absent: Any = None) -> Any:
-    """None if they hold objects that only a full unpickling could build."""
-    try:
-        return torch.load(io.BytesIO(stored), weights_only=True, map_location="cpu") if stored else absent
-    except pickle.UnpicklingError:
-        return None
+def _from_sidecar(views: dict[str, memoryview], blanks: dict[str, Tensor], hold: Hold) -> dict[str, Tensor]:
+    """The weights that share one storage."""
+    (name, first), *others = blanks.items()
+    if not others and first.is_contiguous() and not first.storage_offset():
+        return {name: view_of(_storage(views[name]), first)}
+    # Safetensors knows neither strides nor sharing, so these are copied into place.
+    shared = torch.zeros(max(blank.untyped_storage().nbytes() for blank in blanks.values()), dtype=torch.uint8)
+    for name, blank in blanks.items():
+        stored = view_of(_storage(views[name]), blank.new_empty(blank.shape))
+        placed = view_of(shared.untyped_storage(), blank)
+        without_repeats(placed, blank.stride()).copy_(without_repeats(stored, blank.stride()))
+    storage = hold(shared).untyped_storage()
+    return {name: view_of(storage, blank) for name, blank in blanks.items()}
 
 
-def _other_members(archive: Archive, tensors: set[str]) -> list[str]:
-    """Extra files and other programs, which pass through unchanged."""
+def _storage(view: memoryview) -> UntypedStorage:
+    return torch.frombuffer(view, dtype=torch.uint8).untyped_storage() if view else UntypedStorage()
+
+
+def _pickled_weights(archive: Archive, views: dict[str, memoryview], trusted: bool) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, payload in archive.payloads.items():
+        if payload.is_pickled and not trusted:
+            raise _distrusted(archive, f"'{name}' as a pickled object")
+        if payload.is_pickled and payload.meta is None:
+            values[name] = PickledObject.in_member(payload.member, views[payload.member])
+            values[name].open()
+        elif payload.is_pickled:
+            values[name] = pickles.load(views[payload.member], trusted=True)
+    for member in filter(views.__getitem__, archive.old_pickles):
+        try:
+            loaded = pickles.load(views[member], trusted=trusted)
+            if not (trusted or all(map(is_plain, loaded.values()))):
+                raise NeedsTrust
+        except NeedsTrust:
+            raise _distrusted(archive, "pickled objects") from None
+        values |= {name: value if torch.is_tensor(value) else PickledObject.of(value) for name, value in loaded.items()}
+    return values
+
+
+def _distrusted(archive: Archive, what: str) -> UnusableInput:
+    return archive.error(f"stores {what}, which could run code. If you trust the file, pass --trust-pickle.")
+
+
+def _example(stored: memoryview, trusted: bool) -> Any:
+    """None if there is none that can be opened. Inputs are then made up."""
+    with suppress(NeedsTrust):
+        return pickles.load(stored, trusted=trusted) if stored else None
+
+
+def _other_members(archive: Archive) -> list[str]:
+    """The sample inputs, extra files and other programs, which pass through unchanged."""
     model = archive.model
-    own = {layout.graph_member(model), layout.example_member(model), *(shelf.config(model) for shelf in layout.SHELVES)}
-    own |= {shelf.pickle(model) for shelf in layout.SHELVES}
-    own |= {*tensors, *layout.MARKERS, layout.SERIALIZATION_ID, layout.PROVENANCE}
+    own = {layout.graph_member(model), *(shelf.config(model) for shelf in layout.SHELVES), *archive.old_pickles}
+    own |= {*layout.MARKERS, layout.SERIALIZATION_ID, layout.PROVENANCE}
+    own |= {payload.member for payload in archive.payloads.values()}
     return [name for name in archive.members if name not in own]

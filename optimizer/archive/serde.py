@@ -1,28 +1,26 @@
 """Graphs to and from JSON, through torch's private serializer. A new torch release most often changes this file."""
 
-import dataclasses
-import enum
 import importlib
-import math
 import threading
-import types
-import typing
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch._export.serde import schema
 from torch._export.serde import serialize as torch_serde
-from torch._export.serde.union import _Union
+from torch._ops import OperatorBase
 from torch.fx import Graph, GraphModule
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from frostfold.archive import devices
+from frostfold.archive.layout import all_graphs
+from frostfold.archive.schema import parser, to_json
+from frostfold.archive.screening import Suspicious
 from frostfold.errors import UnusableInput
 from frostfold.fakes import Fakes
-from frostfold.nodes import away_device, placeholders
+from frostfold.nodes import away_device, placeholders, subgraph
 from frostfold.program import Interface, Program, Uncompiled, copy_module
 
 # Torch's own ops that exist only once their module is imported.
@@ -43,21 +41,21 @@ def decode(document: Any, *, in_place: bool = False) -> Program:
         name: ValueRanges(_bound(limits["min_val"], -int_oo), _bound(limits["max_val"], int_oo))
         for name, limits in document["range_constraints"].items()
     }
-    decoded, decoded_module = _deserialize(stored, ranges)
+    decoded, module = _deserialize(stored, ranges)
 
     root, *modules = stored["module_call_graph"]
     interface = Interface(
-        root["signature"]["in_spec"],
-        root["signature"]["out_spec"],
-        root["signature"].get("forward_arg_names"),
+        parser(str)(root["signature"]["in_spec"]),
+        parser(str)(root["signature"]["out_spec"]),
+        parser(list[str] | None)(root["signature"].get("forward_arg_names")),
         {decoded.names_to_symbols[name]: limits for name, limits in ranges.items() if name in decoded.names_to_symbols},
-        document.get("guards_code", []),
+        parser(list[str])(document.get("guards_code", [])),
         namedtuple_fields=decoded.graph_module.meta.get("treespec_namedtuple_fields", {}),
-        module_names=tuple(entry["fqn"] for entry in modules),
+        module_names=tuple(parser(str)(entry["fqn"]) for entry in modules),
     )
-    module, _ = copy_module(decoded_module)
+    _adopt(module)
     inputs = dict(zip(placeholders(module.graph), decoded.signature.input_specs, strict=True))
-    dialects = document.get("verifiers") or ["ATEN"]
+    dialects = parser(list[str])(document.get("verifiers") or ["ATEN"])
     for node in (node for node in inputs if node.name in away):
         node.meta["custom"] = {devices.AWAY: away[node.name]}
     outputs = decoded.signature.output_specs
@@ -68,10 +66,12 @@ def _deserialize(stored: Any, ranges: dict[str, Any]) -> tuple[Any, GraphModule]
     """Torch's result, and the graph. The deserializer is adjusted only to spare it repeated or needless work."""
     reader: Any = torch_serde.GraphModuleDeserializer()
     # Layers repeat, and so do their shapes and stack traces.
-    parse_meta = _remembering(_parser(schema.TensorMeta), repr)
+    parse_meta = _remembering(parser(schema.TensorMeta), repr)
     reader.deserialize_tensor_meta = _remembering(reader.deserialize_tensor_meta, id)
-    reader.deserialize_metadata = _remembering(reader.deserialize_metadata, lambda texts: tuple(texts.items()))
-    parsed = _parser(schema.GraphModule)(
+    reader.deserialize_metadata = _remembering(
+        partial(_metadata, reader.deserialize_metadata), lambda texts: tuple(texts.items())
+    )
+    parsed = parser(schema.GraphModule)(
         stored | {"module_call_graph": [], "graph": stored["graph"] | {"tensor_values": {}}}
     )
     parsed.graph.tensor_values = {name: parse_meta(meta) for name, meta in stored["graph"]["tensor_values"].items()}
@@ -90,6 +90,18 @@ def _deserialize(stored: Any, ranges: dict[str, Any]) -> tuple[Any, GraphModule]
         decoded = reader.deserialize(parsed, {}, {}, None, ranges)
     found[0].meta = decoded.graph_module.meta
     return decoded, found[0]
+
+
+def _adopt(module: GraphModule) -> None:
+    """Make a decoded graph one of ours, as `copy_module` would, without the cost of copying it."""
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            # Guards and mutation specs know inputs by name, and fx would rename one called `input`.
+            node.target = node.name
+            module.graph._graph_namespace._used_names.add(node.name)
+        elif node.op == "get_attr":
+            setattr(module, node.name, copy_module(subgraph(node))[0])
+            node.target = node.name
 
 
 def encode_graph(program: Program) -> Any:
@@ -161,70 +173,36 @@ def _remembering(function: Callable[[Any], Any], key_of: Callable[[Any], Any]) -
     return remembered
 
 
-def _targets(graph: Any) -> Iterator[str]:
-    for node in graph["nodes"]:
-        # Torch's record of which pass made a node is slow to parse, and the rewrites would outdate it.
-        node["metadata"].pop("from_node", None)
-        yield node["target"]
-        for argument in node["inputs"]:
-            if "as_graph" in argument["arg"]:
-                yield from _targets(argument["arg"]["as_graph"]["graph"])
-            elif "as_operator" in argument["arg"]:
-                yield argument["arg"]["as_operator"]
-
-
 def _require_ops(graph: Any) -> None:
-    for target in sorted({target for target in _targets(graph) if target.startswith("torch.ops.")}):
-        namespace, name = target.split(".")[2:4]
+    targets: set[str] = set()
+    for node in (node for scope in all_graphs(graph) for node in scope["nodes"]):
+        operators = (given["arg"]["as_operator"] for given in node["inputs"] if "as_operator" in given["arg"])
+        targets.update((node["target"], *operators))
+    for target in sorted(target for target in targets if target.startswith("torch.ops.")):
+        namespace, name, *overload = target.split(".")[2:]
         if namespace in _TORCH_LIBRARIES:
             importlib.import_module(_TORCH_LIBRARIES[namespace])
-        if hasattr(getattr(torch.ops, namespace), name):
+        op: Any = torch.ops
+        for part in (namespace, name, *overload):
+            op = getattr(op, part, None)
+        if isinstance(op, OperatorBase):
             continue
+        if op is not None:
+            raise Suspicious(f"the op {target!r}")
         if namespace in ("aten", "higher_order", "mkldnn"):
-            raise UnusableInput(f"The program uses {namespace}::{name}, which torch {torch.__version__} lacks.")
+            raise UnusableInput(
+                f"The program uses {target[10:]}, which torch {torch.__version__} lacks. Upgrade torch."
+            )
         raise UnusableInput(
             f"The program uses the custom op {namespace}::{name}. Pass --import with the module that registers it."
         )
 
 
-@cache
-def _parser(kind: Any) -> Callable[[Any], Any]:
-    """Builds schema objects from JSON. Torch's own parser resolves type hints anew for every object."""
-    origin, parameters = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return lambda data: None if data is None else _parser(parameters[0])(data)
-    if origin is list:
-        return lambda data: list(map(_parser(parameters[0]), data))
-    if origin is dict:
-        return lambda data: dict(zip(data, map(_parser(parameters[1]), data.values()), strict=True))
-    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
-        return float if kind is float else lambda data: data
-    hints = typing.get_type_hints(kind, vars(schema))
-    if not issubclass(kind, _Union):
-        return lambda data: kind(**{name: _parser(hints[name])(data[name]) for name in hints if name in data})
-
-    blanks = {name: vars(kind.create(**{name: False})) for name in hints if not name.startswith("_")}  # type: ignore[no-untyped-call]
-
-    def parse_union(data: Any) -> Any:
-        ((name, value),) = data.items()
-        if name not in blanks:
-            raise UnusableInput(f"The program has a kind of value ({name}) that needs a newer torch.")
-        union = object.__new__(kind)
-        union.__dict__ = blanks[name] | {name: _parser(hints[name])(value)}
-        return union
-
-    return parse_union
-
-
-def to_json(item: Any) -> Any:
-    if isinstance(item, enum.Enum):
-        return item.value
-    if isinstance(item, (str, int, types.NoneType)):
-        return item
-    if isinstance(item, _Union):
-        return {str(item.type): to_json(item.value)}
-    if isinstance(item, (list, tuple)):
-        return list(map(to_json, item))
-    if isinstance(item, float):
-        return item if math.isfinite(item) else {"inf": "Infinity", "-inf": "-Infinity"}.get(repr(item), "NaN")
-    return {name: to_json(value) for name, value in (item if isinstance(item, dict) else vars(item)).items()}
+def _metadata(decode: Callable[[dict[str, str]], dict[str, Any]], texts: dict[str, str]) -> dict[str, Any]:
+    """Torch's record of which pass made a node is slow to parse, and the rewrites would outdate it."""
+    decoded = decode({key: text for key, text in texts.items() if key not in ("from_node", "source_fn_stack")})
+    if sources := texts.get("source_fn_stack"):  # torch would follow these names through any of its attributes
+        decoded["source_fn_stack"] = [source.partition(",")[::2] for source in sources.split(";")]
+    if not isinstance(decoded.get("custom", {}), dict):
+        raise TypeError("a node's custom metadata is not a table")
+    return decoded

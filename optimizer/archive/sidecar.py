@@ -3,7 +3,7 @@
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,12 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from frostfold.archive.layout import ALIGNMENT
-from frostfold.errors import UnusableInput
+from frostfold.archive.layout import ALIGNMENT, PAIRING_KEY
+from frostfold.archive.raw import pairing_checksum
 from frostfold.tensors import raw_bytes
 
-# The only metadata key: the library writes several in no fixed order.
-_KEY = "frostfold"
 _DTYPE_CODES = {
     torch.bool: "BOOL",
     torch.bfloat16: "BF16",
@@ -39,10 +37,6 @@ def _dtype_code(dtype: torch.dtype) -> str:
     return _DTYPE_CODES.get(dtype, f"{letter}{dtype.itemsize * 8}")
 
 
-def _checksum(crcs: Iterable[tuple[str, int]]) -> str:
-    return f"{zlib.crc32(json.dumps(sorted(crcs)).encode()):08x}"
-
-
 class SidecarWriter:
     """Takes the tensors one at a time, in any order."""
 
@@ -61,7 +55,9 @@ class SidecarWriter:
         self._data_start = len(self._header())
 
     def _header(self) -> bytes:
-        text = json.dumps({"__metadata__": {_KEY: _checksum(self._crcs.items())}} | self._entries).encode()
+        text = json.dumps(
+            {"__metadata__": {PAIRING_KEY: pairing_checksum(self._crcs.items())}} | self._entries
+        ).encode()
         text += b" " * (-(len(text) + 8) % ALIGNMENT)
         return struct.pack("<Q", len(text)) + text
 
@@ -75,32 +71,14 @@ class SidecarWriter:
         """Returns the checksum that pairs this file with its graph."""
         self._file.seek(0)
         self._file.write(self._header())
-        return _checksum(self._crcs.items())
+        return pairing_checksum(self._crcs.items())
 
 
-def is_ours(path: Path) -> bool:
+def pairing_of(path: Path) -> str | None:
+    """The checksum that pairs a file with its program. None unless frostfold wrote it."""
     try:
-        with safe_open(path, "pt") as file:
-            return _KEY in (file.metadata() or {})
+        with safe_open(path, "numpy") as file:
+            metadata: dict[str, str] = file.metadata() or {}
     except (SafetensorError, OSError):
-        return False
-
-
-def read(path: Path, checksum: str, blanks: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise UnusableInput(
-            f"{path} is missing. It holds the weights, and belongs beside the .pt2 under the same name."
-        )
-    try:
-        with safe_open(path, "pt") as file:
-            if (file.metadata() or {}).get(_KEY) != checksum:
-                raise UnusableInput(f"{path} holds the weights of another program. Use the file written with this one.")
-            values = {name: file.get_tensor(name) for name in blanks}
-    except SafetensorError as error:
-        raise UnusableInput(f"{path} is damaged ({error}). Copy it again.") from error
-    if _checksum((name, zlib.crc32(raw_bytes(value).numpy().data)) for name, value in values.items()) != checksum:
-        raise UnusableInput(f"{path} is damaged: the weights fail their checksum. Copy it again.")
-    return {
-        name: value if value.dtype == blanks[name].dtype else torch.view_as_complex(value)
-        for name, value in values.items()
-    }
+        return None
+    return metadata.get(PAIRING_KEY)

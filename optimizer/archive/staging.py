@@ -1,62 +1,77 @@
 """Outputs are made in a hidden folder beside their destination, and take their names only when they are whole."""
 
 import os
+import shutil
+import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import product
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from frostfold.archive import layout, sidecar
 from frostfold.errors import UnusableInput
 
+if sys.platform != "win32":
+    import fcntl
 
-def output_files(output: Path, mode: str) -> list[Path]:
-    """In the order in which they are moved into place: the program, which vouches for its weights, comes last."""
-    return [output] if mode == "embedded" else [layout.weights_path(output), output]
-
-
-def require_writable(output: Path, mode: str, inputs: Iterable[Path]) -> None:
-    """Nothing that the user cannot make again is ever overwritten."""
-    if not output.parent.is_dir():
-        raise UnusableInput(f"Cannot write {output}: there is no folder {output.parent}.")
-    if output.is_dir():
-        raise UnusableInput(f"{output} is a folder. Give -o the name of a .pt2 file.")
-    if output.suffix != ".pt2":
-        raise UnusableInput(f"The output must be named *.pt2, as torch.export.load expects, not {output.name}.")
-    require_apart(output_files(output, mode), inputs)
-    weights = layout.weights_path(output)
-    if mode != "embedded" and weights.exists() and not sidecar.is_ours(weights):
-        raise UnusableInput(
-            f"{weights} exists and frostfold did not write it. Move it, or choose another name with -o."
-        )
-
-
-def require_apart(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    for output, source in product(outputs, inputs):
-        if source.exists() and output.exists() and output.samefile(source):
-            raise UnusableInput(f"{output} is the input. Choose another name with -o.")
+_PREFIX, _SUFFIX = ".frostfold-", ".partial"
 
 
 @contextmanager
-def staged(output: Path, mode: str) -> Iterator[Path]:
-    """Yields the path to write the program to."""
-    with staged_files(output.parent, [file.name for file in output_files(output, mode)]) as drafts:
-        yield drafts / output.name
-
-
-@contextmanager
-def staged_files(folder: Path, names: list[str], *, create: bool = False) -> Iterator[Path]:
+def staged_files(
+    folder: Path, names: Sequence[str], *, outdated: Sequence[str] = (), create: bool = False
+) -> Iterator[Path]:
     """Yields the folder to write these files in. If the block raises, nothing is left and nothing is replaced."""
     try:
-        if create:
-            folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".frostfold-", dir=folder) as drafts:
-            yield Path(drafts)
+        with ExitStack() as stack:
+            if create and not folder.is_dir():
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.callback(_remove_if_empty, folder)
+            with _lock(folder):
+                _remove_abandoned(folder)
+                drafts = Path(stack.enter_context(tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, folder)))
+                stack.enter_context(_lock(drafts))
+            yield drafts
             for name in names:
-                with Path(drafts, name).open("rb+") as file:
+                with (drafts / name).open("rb+") as file:
                     os.fsync(file)
-            for name in names:
-                Path(drafts, name).replace(folder / name)
+            # Ctrl-C reaches the main thread only, which then waits for this one.
+            with ThreadPoolExecutor(1) as uninterrupted:
+                uninterrupted.submit(_commit, drafts, folder, names, outdated).result()
     except OSError as error:
-        raise UnusableInput(f"Cannot write {folder / names[-1]}: {error.strerror}.") from error
+        raise UnusableInput(f"Cannot write {folder / names[0]}: {error.strerror}.") from error
+
+
+def _commit(drafts: Path, folder: Path, names: Sequence[str], outdated: Sequence[str]) -> None:
+    """The first file's old companions go first. So a kill can leave a set that lacks some, but never a mixed one."""
+    with _lock(folder):
+        for name in (*names[1:], *outdated):
+            (folder / name).unlink(missing_ok=True)
+        for name in names:
+            (drafts / name).replace(folder / name)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A run that is killed leaves its drafts, and no longer holds their lock."""
+    for drafts in folder.glob(f"{_PREFIX}*{_SUFFIX}"):
+        with _lock(drafts, wait=False) as is_ours:
+            if is_ours:
+                shutil.rmtree(drafts, ignore_errors=True)
+
+
+@contextmanager
+def _lock(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Yields whether it was taken. Windows and some network file systems cannot lock a folder."""
+    with ExitStack() as stack:
+        is_taken = False
+        if sys.platform != "win32":
+            with suppress(OSError):
+                stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+                fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_taken = True
+        yield is_taken

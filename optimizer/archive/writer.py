@@ -5,12 +5,12 @@ import json
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from frostfold.archive import layout, serde
 from frostfold.archive.sidecar import SidecarWriter
+from frostfold.archive.uncached import UncachedWriter
 from frostfold.errors import UnusableInput
 from frostfold.nodes import byte_size, fake
 from frostfold.program import Program
@@ -31,46 +32,78 @@ _HEADER_SIZE, _ZIP64_FIELD_SIZE = 30, 20
 
 
 def write(
-    program: Program, graph: Any, made: Iterable[tuple[Node, Tensor]], state: set[Node], path: Path, mode: str
+    program: Program,
+    graph: Any,
+    made: Iterable[tuple[Node, Tensor]],
+    state: set[Node],
+    path: Path,
+    mode: str,
+    *,
+    will_be_read: bool = False,
 ) -> None:
     """`graph` is the encoded graph, `made` yields the folded weights, and `state` holds the weights that change."""
     names = program.weights
     configs: dict[layout.Shelf, dict[str, Any]] = {shelf: {} for shelf in layout.SHELVES}
     numbers = count()
     with ExitStack() as stack:
-        archive = stack.enter_context(zipfile.ZipFile(path, "w"))
+
+        def create(file: Path, is_read: bool) -> BinaryIO:
+            file.unlink(missing_ok=True)  # an earlier attempt may still be mapped
+            return stack.enter_context(file.open("wb") if is_read else UncachedWriter(file))
+
+        archive = stack.enter_context(zipfile.ZipFile(create(path, will_be_read), "w"))
         sidecar = None
         if mode != "embedded":
             blanks = {names[n]: torch.empty(fake(n).shape, dtype=fake(n).dtype, device="meta") for n in names}
-            sidecar = SidecarWriter(stack.enter_context(layout.weights_path(path).open("wb")), blanks)
-        background = stack.enter_context(ThreadPoolExecutor(1))
+            sidecar = SidecarWriter(create(layout.weights_path(path), will_be_read and mode == "external"), blanks)
+        # Each file has a thread, which writes one member while the next is computed.
+        to_archive, to_sidecar = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
+        writing: list[Future[None]] = []
 
         for data, tensors in _members(program, made, state):
             shelf = layout.STATE if program.is_in_state_dict(next(iter(tensors))) else layout.CONSTANTS
-            free = (f"{shelf.prefix}{number}" for number in numbers)
-            member = next(name for name in free if shelf.folder + name not in program.other_members)
-            copies = [background.submit(sidecar.add, names[n], tensor) for n, tensor in tensors.items() if sidecar]
+            member = _free_name(shelf, shelf.prefix, numbers, program)
+            _finish(writing)
+            writing = [to_sidecar.submit(sidecar.add, names[n], tensor) for n, tensor in tensors.items() if sidecar]
             if mode == "external":
                 member += f" ({layout.EXTERNAL})"
             else:
-                _add(archive, shelf.folder + member, data.numpy().data)
+                writing.append(to_archive.submit(_add, archive, shelf.folder + member, data.numpy().data))
             for node, tensor in tensors.items():
                 is_parameter = program.inputs[node].kind is InputKind.PARAMETER
-                payload = {"path_name": member, "is_param": is_parameter, "use_pickle": False}
-                configs[shelf][names[node]] = payload | {
-                    "tensor_meta": serde.encode_tensor(tensor, program.device_of(node))
-                }
-            for copy in copies:
-                copy.result()
+                meta = serde.encode_tensor(tensor, program.device_of(node))
+                configs[shelf][names[node]] = _payload(member, meta, is_parameter=is_parameter)
+        _finish(writing)
+
+        others = dict(program.other_members)
+        for node, pickled in program.objects.items():
+            member = _free_name(layout.CONSTANTS, pickled.prefix, numbers, program)
+            others[layout.CONSTANTS.folder + member] = memoryview(pickled.content)
+            configs[layout.CONSTANTS][str(program.inputs[node].target)] = _payload(member, None)
 
         provenance = program.provenance | {"format": layout.FORMAT_VERSION}
         provenance["weights_checksum"] = sidecar.finish() if sidecar else None
         documents: Any = {shelf.config(program.name): {"config": config} for shelf, config in configs.items()}
         documents |= {layout.graph_member(program.name): serde.encode(program, graph), layout.PROVENANCE: provenance}
-        members = {name: json.dumps(document).encode() for name, document in documents.items()}
+        members: dict[str, Any] = {name: json.dumps(document).encode() for name, document in documents.items()}
         members[layout.example_member(program.name)] = _example_bytes(program)
-        for name, content in (members | program.other_members | layout.MARKERS).items():
+        for name, content in (members | others | layout.MARKERS).items():
             _add(archive, name, memoryview(content))
+
+
+def _finish(writing: list[Future[None]]) -> None:
+    while writing:
+        writing.pop().result()
+
+
+def _payload(member: str, meta: Any, *, is_parameter: bool = False) -> dict[str, Any]:
+    return {"path_name": member, "is_param": is_parameter, "use_pickle": meta is None, "tensor_meta": meta}
+
+
+def _free_name(shelf: layout.Shelf, prefix: str, numbers: Iterator[int], program: Program) -> str:
+    """The archive's other programs keep their members."""
+    names = (f"{prefix}{number}" for number in numbers)
+    return next(name for name in names if shelf.folder + name not in program.other_members)
 
 
 def gather_shared_state(program: Program, state: set[Node]) -> None:
@@ -111,7 +144,7 @@ def _alone(node: Node, tensor: Tensor) -> tuple[Tensor, dict[Node, Tensor]]:
     return data, {node: view_of(storage, at_start)}
 
 
-def _example_bytes(program: Program) -> bytes:
+def _example_bytes(program: Program) -> bytes | memoryview:
     interface = program.interface
     if interface.stored_example is not None or interface.example is None:
         return interface.stored_example or b""

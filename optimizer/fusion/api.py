@@ -6,22 +6,29 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from frostfold.api import Source, open_source, prepare
+from frostfold.api import prepare
 from frostfold.exported import to_exported
 from frostfold.fusion.decomposition import decompose_into_groups
 from frostfold.fusion.grouping import Predicate, group
 from frostfold.passes import in_place
+from frostfold.sources import Source, open_source
 from frostfold.tensors import clone_together
 
 
 def fuse(
-    source: Source, is_fusable: Predicate, kind: str, *, decompose: Collection[Any] = (), imports: Any = ()
+    source: Source,
+    is_fusable: Predicate,
+    kind: str,
+    *,
+    decompose: Collection[Any] = (),
+    imports: Any = (),
+    trust_pickle: bool = False,
 ) -> ExportedProgram:
     """Gather the nodes that `is_fusable` accepts into maximal groups tagged `kind`. Nothing is folded or rewritten.
 
     An op in `decompose` is taken apart where its pieces then join a group.
     """
-    program = open_source(source, prepare({"imports": imports})).copy()
+    program = open_source(source, prepare({"imports": imports, "trust_pickle": trust_pickle})).copy()
     in_place.make_functional(program)
     decompose_into_groups(program, is_fusable, decompose)
     group(program, is_fusable, kind)

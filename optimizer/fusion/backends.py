@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from frostfold.fusion.grouping import kind_of_group
-from frostfold.nodes import fake, operand, placeholders, subgraph
+from frostfold.nodes import fake, operand, placeholders, subgraph, walk
 from frostfold.program import copy_module
 
 #: As for `torch.compile`: takes a group and fake example inputs, and returns a function that gives a tuple.
@@ -18,6 +19,9 @@ ENTRY_POINTS = "frostfold.backends"
 
 
 def _inductor(group: GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    arguments = tree_leaves([(node.args, node.kwargs) for node in walk(group.graph)])
+    if not all(text.isidentifier() for text in arguments if isinstance(text, str) and text):
+        return group.forward  # Inductor would paste the text into its source
     is_dynamic = any(isinstance(size, torch.SymInt) for value in examples for size in getattr(value, "shape", [value]))
     return torch.compile(group.forward, fullgraph=True, dynamic=is_dynamic)
 

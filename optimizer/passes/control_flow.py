@@ -14,7 +14,17 @@ from frostfold.analysis.effects import KEPT, Effects, has_data_dependent_size, i
 from frostfold.analysis.split import free_base
 from frostfold.evaluate import Evaluator
 from frostfold.journal import Journal
-from frostfold.nodes import ancestors, fake, is_tensor, operand, placeholders, results, subgraph, subgraphs
+from frostfold.nodes import (
+    add_placeholder,
+    ancestors,
+    fake,
+    is_tensor,
+    operand,
+    placeholders,
+    results,
+    subgraph,
+    subgraphs,
+)
 from frostfold.passes.inline import can_inline, inline
 from frostfold.program import Program
 
@@ -113,11 +123,8 @@ def _lift(program: Program, call: Node, body: GraphModule, constants: Constants,
 
 
 def _append_input(body: GraphModule, like: Node) -> Node:
-    with body.graph.inserting_before(next(node for node in body.graph.nodes if node.op != "placeholder")):
-        added = body.graph.placeholder(f"lifted_{like.name}")
-    added.target = added.name
-    added.meta["val"] = fake(like)
-    return added
+    first_op = next(node for node in body.graph.nodes if node.op != "placeholder")
+    return add_placeholder(f"lifted_{like.name}", fake(like), before=first_op)
 
 
 def drop_operands(call: Node, is_droppable: Callable[[Any], bool]) -> None:

@@ -15,7 +15,6 @@ from frostfold.analysis.split import split
 from frostfold.errors import UnusableInput, first_line
 from frostfold.evaluate import Evaluator, full_precision
 from frostfold.fold import fold
-from frostfold.nodes import placeholders
 from frostfold.program import Program
 from frostfold.runtime.codegen import compile_graph
 from frostfold.tensors import clone_together
@@ -32,7 +31,8 @@ class Probe:
         effects = Effects(twin)
         division = split(twin, Constants(twin, effects), sys.maxsize)
         folded = dict(fold(twin, effects, division, Evaluator(twin.tensors, cpu)).values())
-        self._values = dict.fromkeys(placeholders(twin.graph), torch.empty(0)) | twin.tensors | folded
+        self._values = twin.tensors | folded
+        self._other_values = twin.other_values
         self._state = {node: tensor for node, tensor in twin.tensors.items() if node in effects.volatile}
         self._stand_ins: Mapping[str, StandIn] = {}
         callees = {twins[node]: partial(self._layer, node.name, node.target) for node in layers}
@@ -49,7 +49,7 @@ class Probe:
         with torch.random.fork_rng(devices=[]), full_precision(torch.device("cpu")):
             torch.default_generator.manual_seed(0)
             try:
-                outputs = self._bind(self._values | clone_together(self._state))(*inputs)
+                outputs = self._bind(self._values | self._other_values() | clone_together(self._state))(*inputs)
             except (RuntimeError, IndexError) as error:
                 raise UnusableInput(f"--inputs: the program fails on {case.label}: {first_line(error)}") from error
         return [output for output in outputs if isinstance(output, Tensor)]

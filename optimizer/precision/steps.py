@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from frostfold.api import Result, Source, open_source, prepare, produce
+from frostfold.api import Result, prepare, produce
 from frostfold.errors import UnusableInput
 from frostfold.options import StrPath
 from frostfold.planning import rewrite
@@ -14,6 +14,7 @@ from frostfold.precision.study import Study, Watch
 from frostfold.program import Program
 from frostfold.repair import faulty_rewrites, journal_without, within_budget
 from frostfold.report.records import Rewrite
+from frostfold.sources import Source, open_source
 from frostfold.verification.inputs import Case, InputMaker
 
 

@@ -10,13 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frostfold.archive.container import open_archive
+from frostfold.archive.layout import Payload
 from frostfold.archive.raw import RawWeights
 from frostfold.options import StrPath
 from frostfold.report.alignment import hunks
 from frostfold.report.digest import size_range
-from frostfold.report.listing import DTYPES, Listing
+from frostfold.report.listing import Listing
 from frostfold.report.records import Change, Difference, Inspection
 from frostfold.report.summary import summarize_archive
+from frostfold.sizes import MIB
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,19 @@ class _Side:
 def diff(a: StrPath, b: StrPath) -> Difference:
     """Compare signatures, graphs and weights. Weights are matched by name and compared bit for bit."""
     old, new = _open(Path(a)), _open(Path(b))
-    edited = {
-        name for name in old.values.keys() & new.values.keys() if not np.array_equal(old.values[name], new.values[name])
-    }
+    edited = {name for name in old.values.keys() & new.values.keys() if not _same(old.values[name], new.values[name])}
     signature = _changes(old.signature, new.signature)
     weights = _changes(old.types, new.types, also=edited)
     graph = hunks(old.listing.lines, new.listing.lines)
     return Difference(not (signature or weights or graph), old.summary, new.summary, signature, weights, graph)
+
+
+def _same(one: NDArray[np.uint8], other: NDArray[np.uint8]) -> bool:
+    """A few rows at a time: comparing takes a byte for each byte, and most weights that differ do so at once."""
+    if one.shape != other.shape or not one.size:
+        return one.shape == other.shape
+    step = max(MIB * len(one) // one.size, 1)
+    return all(np.array_equal(one[row : row + step], other[row : row + step]) for row in range(0, len(one), step))
 
 
 def _open(path: Path) -> _Side:
@@ -45,8 +53,34 @@ def _open(path: Path) -> _Side:
         listing, raw = Listing(archive.document["graph_module"]), RawWeights(archive)
         summary = summarize_archive(archive, listing)
         types = {name: edge.value.type for name, edge in listing.weights.items()}
-        values = {name: raw.bytes_of(name, DTYPES[edge.meta["dtype"]][1]) for name, edge in listing.weights.items()}
+        raw.require_intact()
+        values = _old_weights(path) if archive.old_pickles else {n: _bytes(raw, n, archive.payloads[n]) for n in types}
         return _Side(listing, summary, dict(_signature(summary, archive.document)), types, values)
+
+
+def _bytes(raw: RawWeights, name: str, payload: Payload) -> NDArray[np.uint8]:
+    """The tensor's shape, whatever its strides, with one more axis for the bytes of an element."""
+    data = raw.external[name] if name in raw.external else raw.embedded[payload.member]
+    if payload.is_pickled or not (data and payload.span):
+        return np.frombuffer(data if payload.is_pickled else b"", np.uint8)
+    if name in raw.external:
+        return np.frombuffer(data, np.uint8).reshape(*payload.sizes, payload.width)
+    steps = [*(stride * payload.width for stride in payload.strides), 1]
+    return np.ndarray((*payload.sizes, payload.width), np.uint8, data, payload.start, steps)
+
+
+def _old_weights(path: Path) -> dict[str, NDArray[np.uint8]]:
+    """Only torch can tell where they are in the pickles of torch 2.8 and older."""
+    import torch
+
+    from frostfold.archive.reader import read
+
+    program = read(path)
+    tensors = {name: program.tensors[node] for node, name in program.weights.items()}
+    return {
+        name: t.unsqueeze(-1).view(torch.uint8).numpy() if t.numel() else np.empty(0, np.uint8)
+        for name, t in tensors.items()
+    }
 
 
 def _signature(summary: Inspection, document: Any) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,6 @@ _SUFFIXES = (".json", ".md", ".html")
 
 
 def require_report_path(path: StrPath) -> None:
-    """For use before the work starts, so that a typo costs no time."""
     path = Path(path)
     if path.suffix.lower() not in _SUFFIXES:
         raise UnusableInput(f"--report takes a {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]} file, not '{path}'.")
@@ -26,6 +25,7 @@ def require_report_path(path: StrPath) -> None:
 
 def write_report(report: Report, path: StrPath, title: str | None = None) -> None:
     """Reports get passed around, so they name files without their folders."""
+    from frostfold.archive.staging import staged_files
     from frostfold.report.pages import render
 
     require_report_path(path)
@@ -35,7 +35,5 @@ def write_report(report: Report, path: StrPath, title: str | None = None) -> Non
         text = json.dumps(shared.to_dict(), indent=2) + "\n"
     else:
         text = render(shared, path.suffix.lower(), title or next(iter(shared.files), "Program"))
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UnusableInput(f"Cannot write {path}: {error.strerror}.") from error
+    with staged_files(path.parent, [path.name]) as drafts:
+        (drafts / path.name).write_text(text, encoding="utf-8")

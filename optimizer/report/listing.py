@@ -3,37 +3,13 @@
 from __future__ import annotations
 
 import ast
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from frostfold.archive.layout import DTYPES, byte_size, example_sizes
 from frostfold.report.records import Value
 
-# The name and width of each of the schema's scalar types.
-DTYPES = {
-    1: ("uint8", 1),
-    2: ("int8", 1),
-    3: ("int16", 2),
-    4: ("int32", 4),
-    5: ("int64", 8),
-    6: ("float16", 2),
-    7: ("float32", 4),
-    8: ("float64", 8),
-    9: ("complex32", 4),
-    10: ("complex64", 8),
-    11: ("complex128", 16),
-    12: ("bool", 1),
-    13: ("bfloat16", 2),
-    28: ("uint16", 2),
-    29: ("float8_e4m3fn", 1),
-    30: ("float8_e5m2", 1),
-    31: ("float8_e4m3fnuz", 1),
-    32: ("float8_e5m2fnuz", 1),
-    33: ("float8_e8m0fnu", 1),
-    34: ("uint32", 4),
-    35: ("uint64", 8),
-}
 #: Ends each graph and subgraph, and reads its results.
 RETURN = "return"
 _WEIGHT_NAMES = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
@@ -59,16 +35,11 @@ class Edge:
 
     @property
     def example_shape(self) -> list[int]:
-        """The sizes at export. One that depends on data counts as 0."""
-        sizes = (size["as_expr"].get("hint") or {} if "as_expr" in size else size for size in self.meta["sizes"])
-        return [size.get("as_int", 0) for size in sizes]
+        return example_sizes(self.meta["sizes"])
 
     @property
     def bytes(self) -> int:
-        """An expanded dimension takes none."""
-        extents = zip(self.example_shape, self.meta["strides"], strict=True)
-        count = math.prod(size if stride["as_int"] else min(size, 1) for size, stride in extents)
-        return count * DTYPES[self.meta["dtype"]][1]
+        return byte_size(self.meta)
 
 
 @dataclass(eq=False)

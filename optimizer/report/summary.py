@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from frostfold.archive import layout
 from frostfold.archive.container import Archive, open_archive
+from frostfold.archive.raw import RawWeights
 from frostfold.options import StrPath
 from frostfold.report.flops import flops
 from frostfold.report.listing import Listing, Op
@@ -16,16 +16,15 @@ from frostfold.report.records import Cost, Inspection, Summary, Value
 
 
 def summarize_file(path: StrPath) -> Inspection:
+    """Sees a weight that is missing or cut short, but reads none."""
     with open_archive(Path(path)) as archive:
-        return summarize_archive(archive, Listing(archive.document["graph_module"]))
+        listing = Listing(archive.document["graph_module"])
+        RawWeights(archive)
+        return summarize_archive(archive, listing)
 
 
 def summarize_archive(archive: Archive, listing: Listing) -> Inspection:
-    places = {
-        name: (shelf, payload["path_name"], str(payload["tensor_meta"]))
-        for shelf in layout.SHELVES
-        for name, payload in archive.payloads(shelf).items()
-    }
+    places = {name: (payload.member, str(payload.meta)) for name, payload in archive.payloads.items()}
     module_names = (entry["fqn"] for entry in archive.document["graph_module"]["module_call_graph"])
     summary = _summarize(listing, archive.document["range_constraints"], places, module_names)
     version = archive.document.get("torch_version")

@@ -78,9 +78,9 @@ class Rewriter:
         Where weights may be replaced, the constant graph checks this again each time that it runs.
         """
         if 0 not in shape(node):
-            low, high = self._evaluator.value(node).aminmax()
-            if not -limit <= float(low) <= float(high) <= limit:
-                raise Refusal(reason)
+            for low, high in map(torch.aminmax, self._evaluator.blocks(node)):
+                if not -limit <= float(low) <= float(high) <= limit:
+                    raise Refusal(reason)
             self._limits[node] = (limit, reason)
 
     def scalar(self, argument: Any) -> float | None:

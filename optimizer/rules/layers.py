@@ -123,8 +123,8 @@ def narrow(g: Rewriter, wide: Node, to: torch.dtype) -> Node:
     if limits.tiny > _NEGLIGIBLE and rank(wide) > 1:
         if (value := g.value(wide)) is None:
             raise Refusal(f"other weights could fold to values too small for {name}")
-        magnitudes = value.abs().reshape(*value.shape[:2], -1)
-        largest = torch.cat([magnitudes.amax((1, 2)), magnitudes.amax((0, 2))])  # of each channel, out and in
+        others = ((axis, *range(2, value.dim())) for axis in (0, 1))
+        largest = torch.cat([torch.maximum(value.amax(axes), -value.amin(axes)) for axes in others])  # of each channel
         if bool(((largest < limits.tiny) & (largest > _NEGLIGIBLE)).any()):
             raise Refusal(f"the folded weight is too small for {name}")
     return build.cast(g, wide, to)

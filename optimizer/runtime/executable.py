@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.utils._pytree import tree_unflatten
 
@@ -58,8 +57,7 @@ class Executable:
         # Autograd's bookkeeping of views is half the cost of a small op. Custom ops and regions may rely on it.
         is_plain = not any(map(ops.is_opaque, program.graph.nodes))
         self._dispatch: Any = torch._C._AutoDispatchBelowADInplaceOrView if is_plain else torch.no_grad
-        tokens = {node: torch.empty(0) for node, spec in program.inputs.items() if spec.kind is InputKind.TOKEN}
-        self._bound = _Bound(tokens)
+        self._bound = _Bound(program.other_values())
 
     def _fuse_clamps(self, program: Program, callees: Mapping[Node, Any]) -> None:
         volatile = Effects(program).volatile

@@ -69,7 +69,7 @@ class LoadedProgram(InferenceModule):
         return self._executable(args, kwargs)
 
 
-def load(path: StrPath, *, imports: Any = ()) -> nn.Module:
+def load(path: StrPath, *, imports: Any = (), trust_pickle: bool = False) -> nn.Module:
     """Open any `.pt2` for inference, with its weights memory-mapped and packed for this machine."""
     import_modules(imports)
-    return LoadedProgram(on_own_device(require_data(read(Path(path)))))
+    return LoadedProgram(on_own_device(require_data(read(Path(path), trust_pickle=trust_pickle))))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from frostfold.analysis.effects import Effects
@@ -25,14 +24,15 @@ class Runner:
     def __init__(self, program: Program, device: str, *, as_loaded: bool = False) -> None:
         """`device` is the program's home, or the CPU, on which any program can stand in for itself."""
         self._placed = replace(program, home=device)
-        self._program = program = on_own_device(self._placed.copy())
+        program = on_own_device(self._placed)
         volatile = Effects(program).volatile
         self._initial = {node: tensor for node, tensor in program.tensors.items() if node in volatile}
         self._own = clone_together(self._initial)
-        program.tensors |= self._own
+        self._program = program = replace(program, tensors=program.tensors | self._own)
         self.state = {name: self._own[node] for node, name in program.weights.items() if node in self._own}
         self.calling = Calling(program)
-        self._run = self._as_loaded() if as_loaded else self._as_stock()
+        self._start = self._as_loaded if as_loaded else self._as_stock
+        self._run = self._start()
 
     def __call__(self, inputs: list[Any], seed: int) -> dict[str, Any]:
         """Everything that the call produced or could have changed, by a name fit for a message."""
@@ -60,6 +60,8 @@ class Runner:
     def reset(self) -> None:
         for node, tensor in self._own.items():
             tensor.untyped_storage().copy_(self._initial[node].untyped_storage())
+        if self._program.objects:
+            self._run = self._start()
 
     def _as_loaded(self) -> Callable[[list[Any]], list[Any]]:
         module, calling = LoadedProgram(self._program.copy()), self.calling
@@ -73,11 +75,11 @@ class Runner:
     def _as_stock(self) -> Callable[[list[Any]], list[Any]]:
         program = self._program
         module, order = copy_module(program.module, GraphModule)[0], placeholders(program.graph)
-        tokens = {node: torch.empty(0) for node, spec in program.inputs.items() if spec.kind is InputKind.TOKEN}
+        others = program.other_values()
         updates, returned, outputs = program.written_back(), results(program.graph), program.user_outputs()
 
         def run(inputs: list[Any]) -> list[Any]:
-            values: dict[Any, Any] = program.tensors | tokens | dict(zip(program.user_inputs, inputs, strict=True))
+            values: dict[Any, Any] = program.tensors | others | dict(zip(program.user_inputs, inputs, strict=True))
             values |= dict(zip(returned, module.forward(*(values[node] for node in order)), strict=True))
             for target, value in updates.items():
                 values[target].copy_(values[value])

@@ -61,7 +61,7 @@ def flip_a_bit(path, offset=5000):
         (lambda path: edit(path, "weight_0", lambda _: b""), "holds no data for linear.weight"),
         (lambda path: edit(path, "weight_0", lambda _: None), "is missing"),
         (lambda path: edit(path, "models/model.json", lambda text: text[:99]), "damaged"),
-        (lambda path: edit(path, "models/model.json", lambda _: None), "no exported program"),
+        (lambda path: edit(path, "models/model.json", lambda _: None), "model.json. is missing"),
         (lambda path: edit_text(path, '"major": 8', '"major": 9'), "Upgrade"),
         (lambda path: edit_text(path, "aten.mul.Tensor", "mine.mul.default"), "--import"),
         (lambda path: edit_text(path, '"use_pickle": false', '"use_pickle": true', "weights_config.json"), "pickled"),

@@ -79,7 +79,7 @@ def test_a_cuda_export_is_optimized_and_verified_here_and_stays_a_cuda_program(t
     assert (report.verification.cases[0], report.verification.device) == ("the example", "cpu")
     assert report.after.ops_by_kind.keys().isdisjoint({"batch_norm", "arange"})
     assert devices_in(tmp_path / "out.pt2") == {"cuda"}
-    assert b"cuda:0" in read(tmp_path / "out.pt2").interface.stored_example
+    assert b"cuda:0" in bytes(read(tmp_path / "out.pt2").interface.stored_example)
     assert frostfold.verify(source, tmp_path / "out.pt2")
     with pytest.raises(frostfold.UnusableInput, match="0 CUDA devices"):
         frostfold.load(tmp_path / "out.pt2")

@@ -12,7 +12,18 @@ from torch.fx import Node
 from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects
 from frostfold.analysis.finite import finite_values
-from frostfold.nodes import arguments, aten, dtype, example_shape, fake, is_static, operand, packet, shape
+from frostfold.nodes import (
+    add_placeholder,
+    arguments,
+    aten,
+    dtype,
+    example_shape,
+    fake,
+    is_static,
+    operand,
+    packet,
+    shape,
+)
 from frostfold.passes.in_place import can_overwrite
 from frostfold.program import Program
 from frostfold.sizes import MIB
@@ -86,9 +97,7 @@ def _recipe(node: Node) -> tuple[Callable[..., Any], tuple[Any, ...]]:
 
 
 def _stand_in(program: Program, weight: Node) -> Node:
-    with program.graph.inserting_before(weight):
-        node = program.graph.placeholder(f"{weight.name}_packed")
-    node.meta["val"] = fake(weight)
+    node = add_placeholder(f"{weight.name}_packed", fake(weight), before=weight)
     program.inputs[node] = InputSpec(InputKind.CUSTOM_OBJ, TensorArgument(node.name), node.name)
     return node
 

@@ -12,20 +12,25 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from frostfold.nodes import aten, fake
+from frostfold.nodes import aten, fake, is_tensor
 from frostfold.tensors import outermost_first
 
 # Each element of these is rounded the same way wherever it falls in a vector register.
-_EXACT = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten._to_copy.default)
+_EXACT = (
+    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor),
+    *(aten.abs.default, aten.round.default, aten._to_copy.default),
+)
 BLOCK_ELEMENTS = 1 << 18
-_LONGEST_CHAIN = 16
+_LONGEST_CHAIN, _MOST_READERS = 16, 3
 
 
 def is_blockwise(node: Node) -> bool:
     if node.target not in _EXACT or len(node.args) > 2 or node.kwargs.keys() - {"dtype"}:
         return False
-    is_dense = all(getattr(fake(value), "layout", None) == torch.strided for value in (node, *node.all_input_nodes))
-    return bool(is_dense and fake(node).is_floating_point() and fake(node).numel() > BLOCK_ELEMENTS)
+    return fake(node).numel() > BLOCK_ELEMENTS and all(
+        is_tensor(value) and fake(value).layout == torch.strided and not fake(value).is_complex()
+        for value in (node, *node.all_input_nodes)
+    )
 
 
 @dataclass(frozen=True)
@@ -38,10 +43,12 @@ class Pending:
 
     @cached_property
     def _length(self) -> int:
-        return 1 + max((each._length for each in self.operands.values() if isinstance(each, Pending)), default=0)
+        return 1 + sum(each._length for each in self.operands.values() if isinstance(each, Pending))
 
     def can_wait_for(self, reader: Node) -> bool:
-        return is_blockwise(reader) and fake(reader).shape == fake(self.node).shape and self._length < _LONGEST_CHAIN
+        """Each reader that it waits for computes it again."""
+        is_cheap = self._length < _LONGEST_CHAIN and len(self.node.users) <= _MOST_READERS
+        return is_cheap and is_blockwise(reader) and fake(reader).shape == fake(self.node).shape
 
     def blocks(self) -> Iterator[Tensor]:
         return (self._block(*cut) for cut in self._cuts())

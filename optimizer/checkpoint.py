@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import permutations
@@ -17,7 +17,16 @@ from frostfold.errors import UnusableInput
 from frostfold.fakes import describe
 from frostfold.nodes import module_paths
 from frostfold.program import Program
-from frostfold.tensors import by_storage, clone_together, dense_strides, has_data, may_overlap, with_strides
+from frostfold.scratch import Scratch
+from frostfold.tensors import (
+    by_storage,
+    clone_together,
+    dense_strides,
+    has_data,
+    overlapping,
+    share_storage,
+    with_strides,
+)
 
 _MOST_LISTED = 8
 
@@ -27,9 +36,9 @@ class Sharing:
 
     def __init__(self, program: Program) -> None:
         self.ties = _ties(program)
-        pairs = (pair for group in by_storage(program.tensors) for pair in permutations(group, 2))
+        pairs = (ordered for pair in overlapping(program.tensors) for ordered in permutations(pair))
         #: Pairs in which the graph reads the first, and a write to the second may change it.
-        self.views = [pair for pair in pairs if pair[0].users and may_overlap(*map(program.tensors.__getitem__, pair))]
+        self.views = [(view, base) for view, base in pairs if view.users]
 
     def with_ties(self, nodes: Collection[Node]) -> set[Node]:
         return set(nodes).union(*(tied for tied in self.ties if any(node in nodes for node in tied)))
@@ -43,7 +52,7 @@ def require_data(program: Program) -> Program:
 
 
 def with_checkpoint(program: Program, path: Path) -> Program:
-    new = match_weights(program, Sharing(program), read_checkpoint(path), f"{path}", complete=True)
+    new = match_weights(program, Sharing(program), read_checkpoint(path), f"{path}", complete=True, hold=Scratch().hold)
     result = replace(program, tensors=program.tensors | new)
     for group in by_storage(program.tensors):
         # Weights that overlap without being the same tensor must go on overlapping, for one may be written.
@@ -85,7 +94,13 @@ def checkpoint_files(path: Path) -> list[Path]:
 
 
 def match_weights(
-    program: Program, sharing: Sharing, given: Mapping[str, Tensor], label: str, *, complete: bool
+    program: Program,
+    sharing: Sharing,
+    given: Mapping[str, Tensor],
+    label: str,
+    *,
+    complete: bool,
+    hold: Callable[[Tensor], Tensor] = lambda copy: copy,
 ) -> dict[Node, Tensor]:
     """The new value of each weight, in the dtype and layout of the old. Every key must find its weight."""
     nodes = {name: node for node, name in program.weights.items()}
@@ -105,14 +120,16 @@ def match_weights(
             problems.setdefault("lossy to convert", []).append(f"{key} ({new.dtype} to {old.dtype})")
         else:
             strides = dense_strides(old.shape, [stride or 1 for stride in old.stride()])
-            matched[nodes[name]] = with_strides(new.to(old.dtype).resolve_conj().resolve_neg(), strides)
+            fitted = with_strides(new.to(old.dtype).resolve_conj().resolve_neg(), strides)
+            matched[nodes[name]] = fitted if share_storage(fitted, new) else hold(fitted)
     for tied in sharing.ties:
         values = [matched[node] for node in tied if node in matched]
         if any(not torch.equal(value, values[0]) for value in values[1:]):
             problems.setdefault("tied but different", []).append(" and ".join(program.weights[node] for node in tied))
         matched |= dict.fromkeys(tied, values[0]) if values else {}
     if complete:
-        absent = (node for name, node in nodes.items() if node not in matched and name not in renamed.values())
+        offered = set(renamed.values())
+        absent = (node for name, node in nodes.items() if node not in matched and name not in offered)
         needed = (node for node in absent if program.is_in_state_dict(node) or not has_data(program.tensors[node]))
         problems["missing"] = [program.weights[node] for node in needed]
     else:

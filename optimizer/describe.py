@@ -9,7 +9,6 @@ from frostfold.archive import serde
 from frostfold.fakes import describe
 from frostfold.fold import Folded
 from frostfold.nodes import (
-    ancestors,
     aten,
     byte_size,
     dtype,
@@ -38,34 +37,31 @@ def summary_of(program: Program) -> Summary:
 
 def folded_values(folded: Folded) -> list[FoldedValue]:
     names, values = folded.program.weights, []
-    for weight, result in zip(folded.made, results(folded.recipe), strict=True):
-        recipe = ancestors([result])
+    stored = folded.sources | dict(zip(results(folded.recipe), map(names.__getitem__, folded.made), strict=True))
+    for weight, making in zip(folded.made, folded.makings(), strict=True):
+        positions = {node: position for position, node in enumerate(making)}
+        is_whole = {
+            node: node.op != "placeholder" and all(map(positions.__contains__, node.all_input_nodes)) for node in making
+        }
+        steps = [
+            Step(kind_of(node), shape_of(node), tuple(map(positions.__getitem__, node.all_input_nodes)), "op")
+            if is_whole[node]
+            else Step(stored[node], shape_of(node), (), "weight")
+            for node in making
+        ]
         values.append(
             FoldedValue(
                 name=names[weight],
-                module=module_path(result),
+                module=module_path(making[-1]),
                 dtype=str(dtype(weight)).removeprefix("torch."),
                 shape=list(shape(weight)),
                 bytes=byte_size(weight),
-                sources=[folded.sources[node] for node in recipe if node in folded.sources],
-                ops=[kind_of(node) for node in recipe if node not in folded.sources and not is_getitem(node)],
-                recipe=_steps(recipe, folded.sources),
+                sources=[step.label for step in steps if step.role == "weight"],
+                ops=[kind_of(node) for node in making if is_whole[node] and not is_getitem(node)],
+                recipe=steps,
             )
         )
     return values
-
-
-def _steps(recipe: list[Node], sources: dict[Node, str]) -> list[Step]:
-    positions = {node: position for position, node in enumerate(recipe)}
-    return [
-        Step(
-            label=sources.get(node) or kind_of(node),
-            shape=shape_of(node),
-            inputs=tuple(positions[source] for source in node.all_input_nodes),
-            role="weight" if node in sources else "op",
-        )
-        for node in recipe
-    ]
 
 
 def unfolded_nodes(split: Split) -> list[Unfolded]:

@@ -72,7 +72,7 @@ class Evaluator:
 
         def take(node: Node, reader: Node | None = None) -> Any:
             readers[node] -= 1
-            if isinstance(live[node], Pending) and (readers[node] or (reader and not live[node].can_wait_for(reader))):
+            if isinstance(live[node], Pending) and (not live[node].can_wait_for(reader) if reader else readers[node]):
                 live[node] = self._on_cpu(live[node])
             return live[node] if readers[node] else live.pop(node)
 

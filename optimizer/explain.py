@@ -1,8 +1,8 @@
 """`inspect --why`: what becomes of a node, weight or module, and what stands in the way of folding it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from torch.fx import Node
@@ -14,7 +14,7 @@ from frostfold.analysis.split import is_free_view
 from frostfold.api import prepare
 from frostfold.errors import UnusableInput, suggestion
 from frostfold.journal import Journal
-from frostfold.nodes import ancestors, is_getitem, is_tensor, module_path, results, source_line, walk
+from frostfold.nodes import ancestors, is_getitem, is_tensor, module_path, source_line, walk
 from frostfold.passes.in_place import make_functional
 from frostfold.passes.keep import matches, names_of
 from frostfold.planning import Plan, plan
@@ -90,16 +90,22 @@ class _Fates:
         self._weights = program.weights | original.weights
         self._inputs = {*program.user_inputs, *original.user_inputs}
         self._folded_into = defaultdict(list)
-        for weight, result in zip(folded.made, results(folded.recipe), strict=True):
-            for node in ancestors([result]):
+        for weight, making in zip(folded.made, folded.makings(), strict=True):
+            for node in making:
                 self._folded_into[node.name].append(self._weights[weight])
         self._made = set(folded.made)
         self._removed_by = {name: entry for entry in self._report.rewrites for name in (entry.node, *entry.removed)}
         self._link = cache(self._link_to)
-        self._paths: dict[Node, list[Node]] = {}
+        self._refused = defaultdict(list)
+        for refusal in self._report.refusals:
+            self._refused[refusal.node].append(refusal)
+        #: The next node on the shortest way to where each node's reason starts.
+        self._towards: dict[Node, Node] = {}
+        distances: Counter[Node] = Counter()
         for node, reason in self._reasons.items():
-            earlier = (self._paths[source] for source in node.all_input_nodes if self._reasons[source] is reason)
-            self._paths[node] = [node, *min(earlier, key=len, default=[])] if reason else [node]
+            if earlier := [source for source in node.all_input_nodes if reason and self._reasons[source] is reason]:
+                nearest = self._towards[node] = min(earlier, key=distances.__getitem__)
+                distances[node] = distances[nearest] + 1
 
     def of(self, node: Node) -> Iterator[Finding]:
         start = self._link(node)
@@ -120,8 +126,7 @@ class _Fates:
     def refusals(self, node: Node) -> list[Finding]:
         return [
             Finding("stays", f"{no.rule} is refused: {no.detail}", cure_for_refusal(no.detail), [self._link(node)])
-            for no in self._report.refusals
-            if no.node == node.name
+            for no in self._refused[node.name]
         ]
 
     def _why_it_stays(self, node: Node, start: Link) -> Iterator[Finding]:
@@ -146,18 +151,28 @@ class _Fates:
 
     def _blocked(self, node: Node, start: Link) -> Finding:
         reason = self._reasons[node] or (Reason.VIEW if is_free_view(node) else Reason.TOO_LARGE)
-        path = self._paths[node]
+        path = [node]
+        while path[-1] in self._towards:
+            path.append(self._towards[path[-1]])
         if reason is Reason.MUTATED:
-            path = path + self._writers(path[-1])[:1]
+            path = path + self._writer(path[-1])
         elif reason is Reason.SYMBOLIC:
             path = path + [source for source in path[-1].all_input_nodes if source in self._inputs][:1]
         return Finding("stays", *REASONS[reason], [start, *map(self._link, path[1:])])
 
-    def _writers(self, value: Node) -> list[Node]:
-        storage = set(ops.storage_of(value))
-        nodes = self._program.graph.nodes
-        in_place = [node for node in nodes if not storage.isdisjoint(ops.storage_of(*ops.written_inputs(node)))]
-        return in_place + [new for target, new in self._program.written_back().items() if target in storage]
+    def _writer(self, value: Node) -> list[Node]:
+        """The first node that writes its storage, if there is one."""
+        return [writer for _, writer in sorted(filter(None, map(self._writes.get, ops.storage_of(value))))[:1]]
+
+    @cached_property
+    def _writes(self) -> dict[Node, tuple[int, Node]]:
+        in_place = ((ops.written_inputs(node), node) for node in self._program.graph.nodes)
+        written_back = (([target], new) for target, new in self._program.written_back().items())
+        first: dict[Node, tuple[int, Node]] = {}
+        for position, (targets, writer) in enumerate((*in_place, *written_back)):
+            for node in ancestors(targets, lambda node: [] if node in first else ops.aliased_inputs(node)):
+                first.setdefault(node, (position, writer))
+        return first
 
     def _link_to(self, node: Node) -> Link:
         if node in self._weights:

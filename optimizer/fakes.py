@@ -1,6 +1,7 @@
 """Shape inference, on torch's fake tensors."""
 
 import logging
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -44,6 +45,8 @@ class Fakes:
     def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The fake result of calling `op` on nodes and literals."""
         args, kwargs = map_arg((args, kwargs), fake)
+        if op is operator.getitem:
+            return args[0][args[1]]
         key = (op, describe(args), describe(kwargs))
         if key not in self._known:
             dynamic = symbols([*args, *kwargs.values()])

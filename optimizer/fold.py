@@ -1,5 +1,6 @@
 """Carries out a split: the constant nodes move to a graph of their own, and their results become weights."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from frostfold.nodes import ancestors, aten, away_device, byte_size, fake, inher
 from frostfold.program import Program
 from frostfold.tensors import dense_strides, with_strides
 
+_DEEPEST_REPEATED = 32
+
 
 @dataclass(frozen=True)
 class Folded:
@@ -27,9 +30,23 @@ class Folded:
     kept: dict[Node, str]  # the program's other weights, with the names that they had
     evaluator: Evaluator
 
+    def makings(self) -> Iterator[list[Node]]:
+        """For each folded weight, the nodes of the recipe that make it."""
+        return _makings(self.recipe)
+
     def values(self) -> Iterator[tuple[Node, torch.Tensor]]:
         for node, value in zip(self.made, self.evaluator.stream(results(self.recipe)), strict=True):
             yield node, with_strides(value, fake(node).stride())
+
+
+def _makings(recipe: Graph) -> Iterator[list[Node]]:
+    """In a long chain of results, each starts from the one before, or the lists would grow with the square."""
+    depths: dict[Node, int] = {}
+    for node in recipe.nodes:
+        depths[node] = 1 + max(map(depths.__getitem__, node.all_input_nodes), default=0)
+    deep = {result for result in results(recipe) if depths[result] > _DEEPEST_REPEATED}
+    for result in results(recipe):
+        yield [*ancestors(result.all_input_nodes, lambda node: [] if node in deep else node.all_input_nodes), result]
 
 
 def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator) -> Folded:
@@ -46,14 +63,15 @@ def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator)
     recipe_evaluator = Evaluator(tensors, evaluator.device)
     recipe_evaluator.remembered = {twins[node]: value for node, value in evaluator.remembered.items() if node in twins}
 
-    taken = {".".join(parts[:end]) for parts in (n.split(".") for n in names.values()) for end in range(len(parts) + 1)}
+    paths = (name.split(".") for name in names.values())
+    taken = Counter({".".join(parts[:end]) for parts in paths for end in range(len(parts) + 1)})
     leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
     after_buffers = next(
         n for n in program.graph.nodes if n not in program.inputs or program.inputs[n].kind not in leading
     )
     made = [
-        _store(program, node, _readable_name(twins[node], sources, taken), after_buffers, fresh=node in split.fresh)
-        for node in split.folded
+        _store(program, node, _readable_name(making, sources, taken), after_buffers, fresh=node in split.fresh)
+        for node, making in zip(split.folded, _makings(recipe), strict=True)
     ]
     for node in reversed(program.graph.nodes):
         if node in twins and node.op != "placeholder" and not node.users:
@@ -89,19 +107,18 @@ def _store(program: Program, node: Node, name: str, position: Node, *, fresh: bo
     return weight
 
 
-def _readable_name(node: Node, sources: dict[Node, str], taken: set[str]) -> str:
+def _readable_name(making: list[Node], sources: dict[Node, str], taken: Counter[str]) -> str:
     """After the weight that it most resembles. Never that weight's own name, which a checkpoint would overwrite."""
-    weights = [source for source in ancestors([node]) if source in sources]
+    node, weights = making[-1], [source for source in making if source in sources]
 
     def resemblance(weight: Node) -> tuple[bool, bool, int]:
         is_bias = sources[weight].endswith("bias") and rank(node) == 1
         return fake(weight).shape == fake(node).shape, is_bias, byte_size(weight) * (rank(node) > 1)
 
     stem = sources[max(weights, key=resemblance)] if weights else node.name
-    stem = stem.removesuffix("_folded")
-    name, count = f"{stem}_folded", 1
+    name = first = f"{stem.removesuffix('_folded')}_folded"
     while name in taken:
-        count += 1
-        name = f"{stem}_folded_{count}"
-    taken.add(name)
+        taken[first] += 1
+        name = f"{first}_{taken[first]}"
+    taken[name] = 1
     return name

@@ -77,7 +77,7 @@ def byte_size(node: Node) -> int:
 def symbols(value: Any) -> set[Any]:
     """The symbols in a fake value's sizes."""
     if isinstance(value, torch.Tensor):
-        value = value.shape
+        value = value.shape if value._has_symbolic_sizes_strides else ()
     if isinstance(value, (list, tuple)):
         return {symbol for item in value if not isinstance(item, int) for symbol in symbols(item)}
     return set(value.node.expr.free_symbols) if isinstance(value, SYMBOLIC_SCALARS) else set()

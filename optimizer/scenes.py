@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from graphlib import TopologicalSorter
+from itertools import filterfalse
 from typing import Any
 
 from torch._ops import OpOverload
@@ -45,7 +46,7 @@ class Scene:
 
     def _neighbours(self, node: Node) -> list[Node]:
         users = node.users if len(node.users) <= _MOST_NEIGHBOURS else ()
-        return [other for other in (*node.all_input_nodes, *users) if other not in self._built]
+        return [other for other in (*node.all_input_nodes[:_MOST_NOTED], *users) if other not in self._built]
 
     def removed(self) -> list[Node]:
         return [node for node in self._inputs if node._erased]
@@ -55,7 +56,9 @@ class Scene:
         gone = self.removed() or [self._root]
         rewired = [node for node in old if not node._erased and node.all_input_nodes != old[node]]
         readers = rewired[:_MOST_NEIGHBOURS]
-        fresh = [source for node in readers for source in node.all_input_nodes if source not in old[node]]
+        fresh = [
+            source for node in readers for source in filterfalse(set(old[node]).__contains__, node.all_input_nodes)
+        ]
         added = _nearest(
             filter(self._built.__contains__, fresh),
             lambda node: filter(self._built.__contains__, node.all_input_nodes),
@@ -82,7 +85,8 @@ def _steps(
     core: Collection[Node], readers: list[Node], inputs: dict[Node, list[Node]], role: Callable[[Node], str]
 ) -> tuple[Step, ...]:
     """The core with its inputs, and the readers without their other inputs."""
-    edges = {node: [source for source in inputs[node] if source in core] for node in readers}
+    members = set(core)
+    edges = {node: list(filter(members.__contains__, inputs[node])) for node in readers}
     edges |= {node: inputs[node][:_MOST_NEIGHBOURS] for node in core if node not in edges}
     positions = {node: position for position, node in enumerate(TopologicalSorter(edges).static_order())}
     return tuple(

@@ -12,6 +12,8 @@ from frostfold.tensors import compact, has_data, raw_bytes
 
 #: The bytes of such copies that one step may hold in memory.
 ALLOWANCE = 192 * MIB
+#: Up to this, the weights of a program that is only tried out are packed once. Beyond it, at each use.
+PACKED_ALLOWANCE = 448 * MIB
 # A process has a limited number of mappings.
 _SMALLEST_FILE = MIB // 4
 

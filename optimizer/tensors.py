@@ -1,7 +1,7 @@
 """Real tensors: who shares storage, and copies that keep a layout."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -36,14 +36,19 @@ def share_storage(one: Tensor, other: Tensor) -> bool:
     return one.layout == other.layout == torch.strided and one.untyped_storage() is other.untyped_storage()
 
 
-def may_overlap(one: Tensor, other: Tensor) -> bool:
-    """Whether the stretches of memory that they span meet."""
+def overlapping(tensors: Mapping[Key, Tensor]) -> Iterator[tuple[Key, Key]]:
+    """The pairs whose stretches of memory meet."""
 
     def end(tensor: Tensor) -> int:
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         return tensor.data_ptr() + (last + 1) * tensor.element_size()
 
-    return bool(one.numel() and other.numel()) and one.data_ptr() < end(other) and other.data_ptr() < end(one)
+    open_ends: dict[Key, int] = {}
+    for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        if tensor.numel() and has_data(tensor):
+            open_ends = {other: stop for other, stop in open_ends.items() if stop > tensor.data_ptr()}
+            yield from ((other, key) for other in open_ends)
+            open_ends[key] = end(tensor)
 
 
 def view_of(storage: torch.UntypedStorage, like: Tensor) -> Tensor:

@@ -101,7 +101,7 @@ class Effects:
         nodes = list(self._program.graph.nodes)
         rigid = {node for node in nodes if ops.depends_on_strides(node)} | self.under_mode
         rigid.update(doubtful_shapes(self._program))
-        rigid.update(node for node in nodes if any(map(has_data_dependent_size, (node, *node.all_input_nodes))))
+        rigid.update(near for node in filter(has_data_dependent_size, nodes) for near in (node, *node.users))
         # Layouts are restored by a dense copy, so that copy must come before any slicing.
         sources = [source for node in rigid if ops.depends_on_strides(node) for source in node.all_input_nodes]
         views = ancestors(sources, lambda node: node.all_input_nodes[:1] if ops.is_true_view(node) else [])

@@ -39,7 +39,7 @@ def staged_files(
             with ThreadPoolExecutor(1) as uninterrupted:
                 uninterrupted.submit(_commit, drafts, folder, names, outdated).result()
     except OSError as error:
-        raise UnusableInput(f"Cannot write {folder / names[0]}: {error.strerror}.") from error
+        raise UnusableInput(f"Cannot write {folder / names[0]}: {error.strerror or error}.") from error
 
 
 def _commit(drafts: Path, folder: Path, names: Sequence[str], outdated: Sequence[str]) -> None:

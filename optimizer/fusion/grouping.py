@@ -67,7 +67,7 @@ def group(program: Program, is_fusable: Predicate, kind: str) -> None:
         if earlier.next is not later:
             earlier.append(later)
     for run in runs:
-        if run[0] in groups and any(user not in run for node in run for user in node.users):
+        if run[0] in groups and not set(run).issuperset(user for node in run for user in node.users):
             outline(run, lambda body, operands: (hints_wrapper, (body, tuple(operands), {}), {"hints": {"kind": kind}}))
 
 

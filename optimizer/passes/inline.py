@@ -14,8 +14,8 @@ from frostfold.program import Uncompiled
 
 def attach(graph: Graph, attribute: Any) -> Node:
     """A `get_attr` node for a subgraph, at the graph's insertion point."""
-    owner = graph.owning_module
-    name = next(name for number in count() if not hasattr(owner, name := f"subgraph_{number}"))
+    owner: Any = graph.owning_module
+    name = next(name for number in count(len(owner._modules)) if not hasattr(owner, name := f"subgraph_{number}"))
     setattr(owner, name, attribute)
     return graph.create_node("get_attr", name)
 

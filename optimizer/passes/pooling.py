@@ -1,5 +1,6 @@
 """Constants that are equal bit for bit become one."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -70,11 +71,14 @@ def pool_equal_values(g: Rewriter) -> bool:
         data = bits(node)
         return data[:_SAMPLE_BYTES].numpy().tobytes() + data[-_SAMPLE_BYTES:].numpy().tobytes()
 
+    def checksum(node: Node) -> int:
+        return zlib.crc32(bits(node).numpy().data)
+
     merged = []
     for shaped_alike in _grouped(
         filter(is_candidate, program.graph.nodes), lambda node: (describe(fake(node)), away_device(node))
     ):
-        for alike in _grouped(shaped_alike, ends):
+        for alike in (group for ends_alike in _grouped(shaped_alike, ends) for group in _grouped(ends_alike, checksum)):
             distinct: list[Node] = []
             # Graph order is dependency order, so no node is replaced by one that is computed from it.
             for node in alike:

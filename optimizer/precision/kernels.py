@@ -78,15 +78,19 @@ def _sums_int8_exactly() -> bool:
     return bool((result == size * 127 * TOP).all())
 
 
-def floating(weight: Tensor, shapes: Shapes) -> Kernel:
+def made(make: Callable[[], Kernel], *, at_each_call: bool) -> Kernel:
+    """A kernel that is made anew for each call keeps no packed weight in memory."""
+    return (lambda *args: make()(*args)) if at_each_call else make()
+
+
+def floating(weight: Tensor, shapes: Shapes, *, packs: bool = True) -> Kernel:
     """Computes in the weight's dtype, and gives its result in the input's."""
     op, dtype = shapes.op._op, weight.dtype
-    weight = weight.contiguous()
-    packed = (
-        pack_conv(weight, shapes.conv, shapes.input)
-        if shapes.conv
-        else pack_linear(weight, shapes.rows, shapes.is_dynamic)
-    )
+    packed = weight.contiguous()
+    if packs and shapes.conv:
+        packed = pack_conv(packed, shapes.conv, shapes.input)
+    elif packs:
+        packed = pack_linear(packed, shapes.rows, shapes.is_dynamic)
 
     def run(x: Tensor, _: Any, bias: Tensor | None, *rest: Any) -> Tensor:
         result: Tensor = op(x.to(dtype), packed, bias if bias is None else bias.to(dtype), *rest)

@@ -1,5 +1,7 @@
 """What `frostfold.load` does with low-precision layers: gives each the best kernel that is right on this processor."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,24 +34,24 @@ def unmarked(program: Program) -> Program:
     return copy
 
 
-def install_kernels(program: Program) -> dict[Node, Kernel]:
-    """Turn marked layers into oneDNN ops, with epilogues. Returns what to call for those that are no plain op."""
+def install_kernels(program: Program) -> dict[Node, Callable[[], Kernel]]:
+    """Turn marked layers into oneDNN ops, with epilogues. Returns what makes a kernel for each of the others."""
     layers = marked_layers(program)
     if not layers or program.home != "cpu" or program.weights_may_change or not torch.backends.mkldnn.is_available():
         return {}
     volatile = Effects(program).volatile
     tensors = {node: tensor for node, tensor in program.tensors.items() if node not in volatile}
     position = {node: index for index, node in enumerate(program.graph.nodes)}
-    callees = {}
+    callees: dict[Node, Callable[[], Kernel]] = {}
     for node in layers:
         given, shapes = arguments(node), _shapes(node)
         weight, half = given["weight"], dtype(node) if dtype(node) in HALVES.values() else None
         if half and weight in tensors:
             if not kernels.is_native(half):
-                callees[node] = kernels.floating(tensors[weight].float(), shapes)
+                callees[node] = partial(_widened, tensors[weight], shapes)
         elif _is_dequantized(weight, tensors) and given["bias"]:
             levels = Levels(**node.meta["custom"][MARK])
-            callees[node] = kernels.int8(tensors[operand(weight)], tensors[operand(weight, 1)], levels, shapes)
+            callees[node] = partial(kernels.int8, tensors[operand(weight)], tensors[operand(weight, 1)], levels, shapes)
         else:
             continue
         node.args, node.kwargs = (operand(node), None if node in callees else weight, given["bias"]), {}
@@ -61,6 +63,10 @@ def install_kernels(program: Program) -> dict[Node, Kernel]:
         if shapes.conv and node not in callees:
             _fuse_residual(node, position)
     return callees
+
+
+def _widened(weight: torch.Tensor, shapes: Shapes) -> Kernel:
+    return kernels.floating(weight.float(), shapes)
 
 
 def _shapes(node: Node) -> Shapes:

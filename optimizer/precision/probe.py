@@ -15,8 +15,10 @@ from frostfold.analysis.split import split
 from frostfold.errors import UnusableInput, first_line
 from frostfold.evaluate import Evaluator, full_precision
 from frostfold.fold import fold
+from frostfold.nodes import arguments
 from frostfold.program import Program
 from frostfold.runtime.codegen import compile_graph
+from frostfold.scratch import Scratch
 from frostfold.tensors import clone_together
 from frostfold.verification.inputs import Case
 
@@ -30,13 +32,19 @@ class Probe:
         twins = dict(zip(program.graph.nodes, twin.graph.nodes, strict=True))
         effects = Effects(twin)
         division = split(twin, Constants(twin, effects), sys.maxsize)
-        folded = dict(fold(twin, effects, division, Evaluator(twin.tensors, cpu)).values())
+        values, scratch = fold(twin, effects, division, Evaluator(twin.tensors, cpu)).values(), Scratch()
+        folded = {node: scratch.hold(value) for node, value in values}
         self._values = twin.tensors | folded
+        self._twins = twins
         self._other_values = twin.other_values
         self._state = {node: tensor for node, tensor in twin.tensors.items() if node in effects.volatile}
         self._stand_ins: Mapping[str, StandIn] = {}
         callees = {twins[node]: partial(self._layer, node.name, node.target) for node in layers}
         self._bind = compile_graph(twin.graph, twin.user_inputs, twin.user_outputs(), callees)
+
+    def weight_of(self, layer: Node) -> Tensor | None:
+        """None unless the layer reads a stored value as it is."""
+        return self._values.get(arguments(self._twins[layer])["weight"])
 
     def _layer(self, name: str, op: Any, *args: Any, **kwargs: Any) -> Any:
         result = self._stand_ins[name](args[0]) if name in self._stand_ins else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from frostfold.blocks import BLOCK_ELEMENTS
 from frostfold.nodes import aten
 from frostfold.precision.kernels import TOP, Levels
 from frostfold.precision.observers import MinMax
@@ -39,7 +40,14 @@ class Scheme:
         return x if self.spread is None else (x - self.mean if self.is_centred else x) / self.spread
 
     def weights(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        return quantize_layer(operator.call, weight, weight.dim(), bias, self.mean, self.spread, self.is_centred)
+        """Output channels are independent, so a linear layer takes a block of them at a time."""
+        rows = len(weight) if weight.dim() > 2 else max(4 * BLOCK_ELEMENTS // weight.shape[1], 1)
+        whole, corrected = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(len(weight))
+        scales = weight.new_empty(len(weight), *(1 for _ in weight.shape[1:]))
+        for part in (slice(start, start + rows) for start in range(0, len(weight), rows)):
+            given = (weight[part], weight.dim(), bias if bias is None else bias[part], self.mean, self.spread)
+            whole[part], scales[part], corrected[part] = quantize_layer(operator.call, *given, self.is_centred)
+        return whole, scales, corrected
 
 
 def round_rows(call: Call, weight: Any, rank: int) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ from frostfold.precision.search import Tradeoff
 from frostfold.precision.sites import BF16, FP32, INT8
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.rules.layers import Layer
+from frostfold.scratch import PACKED_ALLOWANCE, Scratch
 from frostfold.targets.tuning import Tuner
 from frostfold.verification.compare import relative_error
 from frostfold.verification.inputs import Case
@@ -52,6 +53,9 @@ class Study:
         self._probe, self._cases = watch.probe, watch.cases[:: math.ceil(len(watch.cases) / _MOST_TOGETHER)]
         self.schemes: dict[str, schemes.Scheme] = {}
         self._versions: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {}
+        # A packed weight takes two bytes in bf16, and one in int8.
+        is_large = 3 * sum(math.prod(shape(layer.weight)) for layer in watch.layers.values()) > PACKED_ALLOWANCE
+        self._scratch = Scratch() if is_large else None
         for name, layer in watch.layers.items():
             self._prepare(watch.g, layer, watch.observers[name])
         self._expected = [self._run(case, {}) for case in self._cases]
@@ -66,7 +70,9 @@ class Study:
         self.tradeoffs = {name: Tradeoff(times[name], self._errors_alone(name, tried)) for name in self.schemes}
 
     def _prepare(self, g: Rewriter, layer: Layer, observer: MinMax) -> None:
-        weight, bias = g.value(layer.weight), None if layer.bias is None else g.value(layer.bias)
+        stored = self._probe.weight_of(layer.node) if g.constants.is_final(layer.weight) else None
+        weight = g.value(layer.weight) if stored is None else stored
+        bias = None if layer.bias is None else g.value(layer.bias)
         if weight is None or not observer.is_usable or not math.isfinite(weight.sum()):
             return
         if layer.kernel and not observer.levels().step:  # its input was all zeros
@@ -77,7 +83,7 @@ class Study:
                 if layer.kernel
                 else schemes.for_linear(observer, weight)
             )
-            self._versions[layer.node.name] = trials.versions(layer, weight, bias, scheme)
+            self._versions[layer.node.name] = trials.versions(layer, weight, bias, scheme, self._scratch)
 
     def _run(self, case: Case, changed: Mapping[str, Callable[[Tensor], Tensor]]) -> list[Tensor]:
         return self._probe(case, {name: changed.get(name, each[FP32]) for name, each in self._versions.items()})

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frostfold.nodes import fake, shape
+from frostfold.nodes import fake
 from frostfold.precision import kernels, sites
 from frostfold.precision.kernels import Levels, Shapes
 from frostfold.precision.schemes import Scheme
 from frostfold.precision.sites import BF16, FP32, INT8
 from frostfold.rewrite.layouts import is_contiguous
 from frostfold.rules.layers import Layer
+from frostfold.scratch import Scratch
 from frostfold.sizes import MIB
 from frostfold.targets.cpu.kernels import PLAIN
 from frostfold.targets.cpu.lowering import problems_of
@@ -26,10 +27,12 @@ _COLD_BYTES, _MOST_COPIES = 48 * MIB, 48
 
 
 def versions(
-    layer: Layer, weight: Tensor, bias: Tensor | None, scheme: Scheme
+    layer: Layer, weight: Tensor, bias: Tensor | None, scheme: Scheme, scratch: Scratch | None
 ) -> dict[str, Callable[[Tensor], Tensor]]:
+    """With `scratch`, the layer keeps nothing large in memory between calls."""
     shapes, is_1d = sites.shapes_of(layer), len(layer.kernel) == 1
     whole, scales, corrected = scheme.weights(weight, bias)
+    whole = scratch.hold(whole) if scratch else whole
     if is_1d:
         weight, whole, scales = (value.unsqueeze(2) for value in (weight, whole, scales))
     keeps_layout = not is_contiguous(fake(layer.node))
@@ -39,15 +42,15 @@ def versions(
         result = result.squeeze(2) if is_1d else result
         return result if keeps_layout else result.contiguous()
 
+    def version(make: Callable[[], kernels.Kernel], bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        return partial(run, kernels.made(make, at_each_call=scratch is not None), bias)
+
     bias = bias if bias is None else bias.contiguous()
-    rounded = weight.bfloat16()
-    half = partial(
-        run, kernels.floating(rounded if kernels.is_native(rounded.dtype) else rounded.float(), shapes), bias
-    )
-    quantized = partial(run, kernels.int8(whole, scales, scheme.levels, shapes), corrected)
+    half = torch.bfloat16 if kernels.is_native(torch.bfloat16) else torch.float32
+    quantized = version(partial(kernels.int8, whole, scales, scheme.levels, shapes), corrected)
     return {
-        FP32: partial(run, kernels.floating(weight, shapes), bias),
-        BF16: half,
+        FP32: version(partial(kernels.floating, weight, shapes, packs=bool(shapes.conv)), bias),
+        BF16: version(lambda: kernels.floating(weight.bfloat16().to(half), shapes, packs=not scratch), bias),
         INT8: lambda x: quantized(scheme.smoothed(x)),
     }
 
@@ -58,8 +61,8 @@ def microseconds(tuner: Tuner, layer: Layer, scheme: Scheme) -> Timings:
     shapes = replace(whole, input=problem.input)
     levels = Levels(min(scheme.levels.zero, 1), *[1.0] * 2 * bool(scheme.levels.step))
     native = [name for name, dtype in ((BF16, torch.bfloat16), (INT8, torch.int8)) if kernels.is_native(dtype)]
-    set_up = partial(_calls_to_time, shapes, problem.weight, levels, native)
-    timings = tuner.measure(f"precisions {native} {shapes} {shape(layer.weight)} {levels}", set_up) or {}
+    set_up = partial(_calls_to_time, shapes, problem.part.weight, levels, native)
+    timings = problem.from_part(tuner.measure(f"precisions {native} {shapes} {problem.part.weight} {levels}", set_up))
     # A large input is timed on a part.
     return {name: time * math.prod(whole.input) / math.prod(shapes.input) for name, time in timings.items()}
 

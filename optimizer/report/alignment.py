@@ -1,13 +1,18 @@
 """Aligns two graphs by what their ops do and read. Node names play no part."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from difflib import SequenceMatcher
-from itertools import groupby
+from itertools import count, groupby, takewhile
+from operator import eq, itemgetter
 from typing import Any
 
 from frostfold.report.digest import short_name
 from frostfold.report.listing import Edge, Op, edges_in
 from frostfold.report.records import Line
+
+_LONGEST_PIECE = 400
+_MOST_COMPARED = 16
 
 
 def hunks(old: list[Op], new: list[Op]) -> list[list[Line]]:
@@ -26,8 +31,7 @@ def hunks(old: list[Op], new: list[Op]) -> list[list[Line]]:
         if same:
             context = [_line(" ", afters[-1], [])]
         else:
-            removed, added = [_line("-", op, afters) for op in befores], [_line("+", op, befores) for op in afters]
-            found.append(context + removed + added)
+            found.append([*context, *_lines("-", befores, afters), *_lines("+", afters, befores)])
     return found
 
 
@@ -35,12 +39,41 @@ def _align(old: list[Op], new: list[Op], keys: list[Callable[[Op], Hashable]]) -
     """The first key keeps repeated layers apart; the next one matches what is left between its matches."""
     if not (keys and old and new):
         return [*((op, None) for op in old), *((None, op) for op in new)]
-    matcher = SequenceMatcher(None, list(map(keys[0], old)), list(map(keys[0], new)), autojunk=False)
+    numbers: dict[Hashable, int] = {}
+    old_keys, new_keys = ([numbers.setdefault(keys[0](op), len(numbers)) for op in side] for side in (old, new))
     pairs: list[tuple[Op | None, Op | None]] = []
-    for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
-        befores, afters = old[old_start:old_end], new[new_start:new_end]
-        pairs += zip(befores, afters, strict=True) if tag == "equal" else _align(befores, afters, keys[1:])
-    return pairs
+    old_end = new_end = 0
+    for old_at, new_at in _matches(old_keys, new_keys, 0, 0):
+        pairs += [*_align(old[old_end:old_at], new[new_end:new_at], keys[1:]), (old[old_at], new[new_at])]
+        old_end, new_end = old_at + 1, new_at + 1
+    return pairs + _align(old[old_end:], new[new_end:], keys[1:])
+
+
+def _matches(old: list[int], new: list[int], old_start: int, new_start: int) -> Iterator[tuple[int, int]]:
+    """The positions of equal keys, in order. The matcher's time grows with the square or worse, so it gets pieces."""
+    head = sum(takewhile(bool, map(eq, old, new)))
+    tail = sum(takewhile(bool, map(eq, reversed(old[head:]), reversed(new[head:]))))
+    yield from zip(range(old_start, old_start + head), count(new_start))
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    old_start, new_start = old_start + head, new_start + head
+    if len(old) + len(new) <= _LONGEST_PIECE:
+        for old_at, new_at, size in SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks():
+            yield from ((old_start + old_at + step, new_start + new_at + step) for step in range(size))
+    elif old and new:
+        old_cut, new_cut = _cut(old, new)
+        yield from _matches(old[:old_cut], new[:new_cut], old_start, new_start)
+        yield from _matches(old[old_cut:], new[new_cut:], old_start + old_cut, new_start + new_cut)
+    yield from zip(range(old_start + len(old), old_start + len(old) + tail), count(new_start + len(new)))
+
+
+def _cut(old: list[int], new: list[int]) -> tuple[int, int]:
+    """Near the middle, and if possible at a key that each side has once."""
+    counts, places = Counter(old), {key: at for at, key in enumerate(new)}
+    once = {key for key, times in Counter(new).items() if times == counts[key] == 1}
+    anchors = [(at, places[key]) for at, key in enumerate(old) if key in once and len(old) < 8 * at < 7 * len(old)]
+    # The median of a few, since any one may be an op that has moved.
+    middle = sorted(anchors[max(len(anchors) // 2 - 4, 0) :][:9], key=itemgetter(1))
+    return middle[len(middle) // 2] if middle else (len(old) // 2, len(new) // 2)
 
 
 def _structure(op: Op) -> Hashable:
@@ -73,8 +106,14 @@ def _label(edge: Edge) -> str:
     return edge.maker.kind + (f"#{edge.maker.makes.index(edge)}" if len(edge.maker.makes) > 1 else "")
 
 
-def _line(sign: str, op: Op, counterparts: list[Op]) -> Line:
-    alike = [other for other in counterparts if other.kind == op.kind]
+def _lines(sign: str, ops: list[Op], counterparts: list[Op]) -> list[Line]:
+    by_kind: dict[str, list[Op]] = {}
+    for other in counterparts:
+        by_kind.setdefault(other.kind, []).append(other)
+    return [_line(sign, op, by_kind.get(op.kind, [])[:_MOST_COMPARED]) for op in ops]
+
+
+def _line(sign: str, op: Op, alike: list[Op]) -> Line:
     parts, essentials = [], []
     for name, value in _given(op):
         is_operand = any(edges_in(value))

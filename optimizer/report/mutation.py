@@ -18,8 +18,12 @@ _WRITTEN_BACK = {
 def mutated(listing: Listing) -> list[str]:
     outputs = listing.signature["output_specs"]
     names = [spec[kind][key] for spec in outputs for kind, key in _WRITTEN_BACK.items() if kind in spec]
-    bases = (_base(edge) for op in listing.ops for edge in _written(op))
-    return list(dict.fromkeys([*names, *(base.name for base in bases if base.maker is None)]))
+    bases: dict[Edge, Edge] = {}
+    for op in listing.ops:
+        names += [base.name for edge in _written(op) if (base := _base(edge, bases)).maker is None]
+        if op.tensors and (op.kind in _VIEWS or is_in_place(op.kind)):
+            bases |= {edge: _base(op.tensors[0], bases) for edge in op.makes if not _copies(op, edge)}
+    return list(dict.fromkeys(names))
 
 
 def _written(op: Op) -> list[Edge]:
@@ -31,15 +35,8 @@ def _written(op: Op) -> list[Edge]:
     return list(edges_in(given.get("out")))
 
 
-def _base(edge: Edge) -> Edge:
-    while True:
-        op = edge.maker
-        if edge.outer:
-            edge = edge.outer
-        elif op and op.tensors and (op.kind in _VIEWS or is_in_place(op.kind)) and not _copies(op, edge):
-            edge = op.tensors[0]
-        else:
-            return edge
+def _base(edge: Edge, bases: dict[Edge, Edge]) -> Edge:
+    return _base(edge.outer, bases) if edge.outer else bases.get(edge, edge)
 
 
 def _copies(op: Op, result: Edge) -> bool:

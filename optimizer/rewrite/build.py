@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from frostfold.nodes import Size, aten, dtype, fake, is_tensor, rank, shape
+from frostfold.nodes import Size, aten, dtype, fake, rank, shape
 from frostfold.rewrite.rewriter import Rewriter
 from frostfold.rewrite.rule import Refusal
 
@@ -17,8 +17,7 @@ def size(g: Rewriter, wanted: Size, near: Node) -> Any:
     """A size as an argument: an int, or a node that reads it from an input or from `near`."""
     if isinstance(wanted, int) or wanted.is_Integer:
         return int(wanted)
-    inputs = [node for node in g.program.user_inputs if is_tensor(node) and node not in g.effects.volatile]
-    for holder in inputs:
+    for holder in g.steady_inputs:
         if wanted in shape(holder):
             return g.call(aten.sym_size.int, holder, shape(holder).index(wanted))
     if wanted.is_Mul and all(factor.is_Integer or not factor.is_number for factor in wanted.args):

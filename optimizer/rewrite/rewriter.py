@@ -43,6 +43,9 @@ class Rewriter:
         self._limits: dict[Node, tuple[float, str]] = {}
         #: Values whose strides follow those of an input, which the caller is free to choose.
         self.callers_layouts = set(program.user_inputs)
+        self.steady_inputs = [
+            node for node in program.user_inputs if is_tensor(node) and node not in self.effects.volatile
+        ]
         self._doubted: set[Node] = set()
         for node in program.graph.nodes:
             self._note(node)

@@ -13,6 +13,7 @@ from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects
 from frostfold.fusion.backends import callees_of_groups
 from frostfold.nodes import fake, is_tensor
+from frostfold.precision.kernels import made
 from frostfold.precision.loading import install_kernels
 from frostfold.program import Program
 from frostfold.runtime.calling import Calling
@@ -36,14 +37,18 @@ class _Bound:
 
 
 class Executable:
-    """Takes the program over, and edits it."""
+    """Takes the program over, and edits it. A `frugal` one packs each weight as it is used, and keeps none packed."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, frugal: bool = False) -> None:
         self._calling = Calling(program)
         kernels = install_kernels(program)
         self._packings = loading.plan_packing(program)
         self._output_count = len(program.user_outputs())
-        callees = callees_of_groups(program.graph) | kernels
+        callees = callees_of_groups(program.graph)
+        callees |= {node: made(make, at_each_call=frugal) for node, make in kernels.items()}
+        self._pack = loading.pack_later if frugal else loading.pack
+        if frugal:
+            callees |= loading.packing_callees(self._packings)
         self._careful = self._ordinary = compile_graph(program.graph, program.user_inputs, _outputs(program), callees)
         self._replayed_inputs = (
             list(map(fake, program.user_inputs)) if is_on_gpu(program) and can_replay(program) else []
@@ -78,7 +83,7 @@ class Executable:
         values, not_finite = dict(self._bound.values), set(self._bound.not_finite).difference(weights)
         is_first = self._bound.careful is _unbound
         for node, tensor in weights.items():
-            values |= loading.pack(tensor, self._packings.get(node, []))
+            values |= self._pack(tensor, self._packings.get(node, []))
             if not self.only_packs(node):
                 values[node] = tensor
             if not is_first and node in self._sound and not loading.is_finite(tensor):

@@ -10,11 +10,12 @@ from torch.fx import GraphModule, Node
 
 from frostfold.analysis.effects import Effects
 from frostfold.evaluate import full_precision
-from frostfold.nodes import placeholders, results
+from frostfold.nodes import byte_size, placeholders, results
 from frostfold.placement import inputs_on_own_device, on_own_device
 from frostfold.program import Program, copy_module
 from frostfold.runtime.calling import Calling
 from frostfold.runtime.module import LoadedProgram
+from frostfold.scratch import PACKED_ALLOWANCE
 from frostfold.tensors import clone_together
 
 
@@ -64,7 +65,8 @@ class Runner:
             self._run = self._start()
 
     def _as_loaded(self) -> Callable[[list[Any]], list[Any]]:
-        module, calling = LoadedProgram(self._program.copy()), self.calling
+        is_large = sum(map(byte_size, self._program.tensors)) > PACKED_ALLOWANCE
+        module, calling = LoadedProgram(self._program.copy(), frugal=is_large), self.calling
 
         def run(inputs: list[Any]) -> list[Any]:
             args, kwargs = calling.unflatten_inputs(inputs)

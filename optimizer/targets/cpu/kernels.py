@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ AS_PRODUCT, AS_PRODUCT_PACKED = "oneDNN product", "oneDNN product packed"
 # In a network a layer's weights have left the inner caches by the next call, so each kernel cycles through copies.
 # These are the bytes to cover, and the most copies to do it with.
 _FROM_OUTER_CACHE, _FROM_MEMORY = (4 * MIB, 4), (32 * MIB, 24)
+_LARGEST_TIMED = 1 << 24  # elements
 
 #: Makes a kernel from a weight, doing first whatever is done only once.
 Candidate = Callable[[Tensor], Callable[[], Any]]
@@ -60,6 +61,16 @@ class Problem:
         geometry = self.geometry
         spreads = max(*self.weight[2:], geometry.groups) > 1
         return not (spreads or geometry.transposed or any(geometry.padding or ()))
+
+    @property
+    def part(self) -> "Problem":
+        """What to time. Each kernel needs a copy of the weight, so a wide layer is cut to some of its channels."""
+        if len(self.weight) > 2 or math.prod(self.weight) <= _LARGEST_TIMED:
+            return self
+        return replace(self, weight=(max(_LARGEST_TIMED // self.weight[1] // 64, 1) * 64, self.weight[1]))
+
+    def from_part(self, timings: dict[str, float] | None) -> dict[str, float]:
+        return {name: round(time * self.weight[0] / self.part.weight[0], 1) for name, time in (timings or {}).items()}
 
     @property
     def multiplications(self) -> int:

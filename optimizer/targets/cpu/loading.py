@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,6 +75,22 @@ def pack(weight: Tensor, packings: list[Packing]) -> dict[Node, Tensor]:
         values = function(weight, *settings)
         packed.update(zip(stand_ins, values if isinstance(values, tuple) else [values], strict=True))
     return packed
+
+
+def pack_later(weight: Tensor, packings: list[Packing]) -> dict[Node, Any]:
+    """Values that only the ops from `packing_callees` can take."""
+    return {node: partial(pack, weight, [packing]) for packing in packings for node in packing[0]}
+
+
+def packing_callees(packings: dict[Node, list[Packing]]) -> dict[Node, Any]:
+    stand_ins = {node for known in packings.values() for packing in known for node in packing[0]}
+
+    def call(reader: Any, *args: Any, **kwargs: Any) -> Any:
+        packed = next(arg for arg in args if isinstance(arg, partial))()
+        given = zip(reader.args, args, strict=True)
+        return reader.target(*(packed[node] if isinstance(arg, partial) else arg for node, arg in given), **kwargs)
+
+    return {reader: partial(call, reader) for node in stand_ins for reader in node.users}
 
 
 def _planned_kernel(node: Node) -> str | None:

@@ -80,7 +80,10 @@ def problems_of(layer: Layer, channels: int | None = None) -> list[Problem]:
 
 def _choose(tuner: Tuner, problems: list[Problem]) -> _Choice:
     """What the file holds must not lose to ATen under stock torch. Of those, the best in both uses together wins."""
-    measured = [t for each in problems if (t := tuner.measure(repr(each), partial(kernels.calls_to_time, each)))]
+    timed = (
+        each.from_part(tuner.measure(repr(each.part), partial(kernels.calls_to_time, each.part))) for each in problems
+    )
+    measured = list(filter(None, timed))
     if not measured:
         return _Choice(kernels.ATEN, kernels.ATEN, {})
     # Each size has an equal say, at the scale of the example's.
@@ -107,8 +110,11 @@ def _choose(tuner: Tuner, problems: list[Problem]) -> _Choice:
 
 def merging_rule(tuner: Tuner) -> Rule:
     """Sibling linears merge if one wide product beats several with their epilogues. Convs would lose channels-last."""
+    declined: dict[Node, int] = {}  # with the number of readers that its input had then
 
     def merge_if_faster(g: Rewriter, node: Node) -> Replacement:
+        if declined.get(node) == len(operand(node).users):
+            return None
         layers = siblings.mergeable(g, node)
         if not layers or not is_lowerable(layers[0]):
             return siblings.merged(g, layers) if layers else None
@@ -122,7 +128,10 @@ def merging_rule(tuner: Tuner) -> Rule:
         unfused = sum(per_call + per_element * rows * layer.channels for layer in layers if has_epilogue(g, layer.node))
         together = microseconds(sum(layer.channels for layer in layers)) + unfused
         # A tie goes to the merge, after which the views and rotations of its pieces merge too.
-        return siblings.merged(g, layers) if together <= 1.05 * sum(microseconds(x.channels) for x in layers) else None
+        if together <= 1.05 * sum(microseconds(layer.channels) for layer in layers):
+            return siblings.merged(g, layers)
+        declined.update({layer.node: len(layer.input.users) for layer in layers})
+        return None
 
     return Rule(siblings.merge_siblings.name, frozenset({aten.linear}), False, merge_if_faster)
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-hub test-wheel test-browser test-versions readme fuzz lint format bench bench-precision test-gpu bench-gpu clean
+.PHONY: demo test test-hub test-wheel test-browser test-versions readme fuzz lint format bench bench-precision bench-tool bench-scale bench-memory test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -33,7 +33,7 @@ readme: .venv/.dev
 
 PROGRAMS ?= 20000
 fuzz: .venv/.dev
-	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py
+	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py tests/archive/test_mutated_files.py
 
 lint: .venv/.dev build/packages
 	$(BIN)/ruff check .
@@ -50,6 +50,9 @@ bench: .venv/.bench
 
 bench-precision: .venv/.bench
 	$(QUIET) $(BIN)/python -m benchmarks.precision $(ARGS)
+
+bench-tool bench-scale bench-memory: .venv/.dev
+	$(QUIET) $(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 
 # These use the machine's own Python and torch, and install nothing.
 IN_PLACE := PYTHONPATH=build/packages:$$PYTHONPATH

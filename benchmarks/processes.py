@@ -18,14 +18,14 @@ class Usage:
     anonymous: int
 
 
-def run(*command: str | Path, every: float = 0.005) -> Usage:
+def run(*command: str | Path) -> Usage:
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         status = Path(f"/proc/{process.pid}/status")
         while process.poll() is None:
             with suppress(OSError):
                 peak = max(peak, 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status.read_text()))))
-            time.sleep(every)
+            time.sleep(0.005)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return Usage(time.perf_counter() - start, peak)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from frostfold.errors import InputRejected
+from frostfold.errors import InputRejected, UnusableInput
 from frostfold.nodes import Size, example, expression, fake
 from frostfold.program import Program
 
@@ -19,7 +19,7 @@ class Place:
     position: int
     axis: int | None
     size: Size
-    example: int
+    example: int | None
 
 
 class Dimensions:
@@ -44,6 +44,10 @@ class Dimensions:
     def examples(self) -> dict[Any, int]:
         values: dict[Any, int] = {}
         for place in self.dynamic:
+            if place.example is None:
+                raise UnusableInput(
+                    f"The export recorded no example size for {place.name}. Export it with a plain Dim."
+                )
             self._solve(place.size, place.example, values)
         return values
 

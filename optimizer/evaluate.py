@@ -22,6 +22,10 @@ def require_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UnusableInput(f"Cannot use {name}: torch sees {torch.cuda.device_count()} CUDA devices on this machine.")
+    if device.type not in ("cpu", "cuda") and device.type != getattr(
+        torch.accelerator.current_accelerator(), "type", None
+    ):
+        raise UnusableInput(f"Cannot use {name}: this machine has no such device.")
     return device
 
 

@@ -126,6 +126,8 @@ HUB: dict[str, Builder] = {
     ),
     "t5-encoder": partial(encoder, "T5EncoderModel", "google-t5/t5-small", length=64),
     "distilgpt2": partial(decoder, "distilbert/distilgpt2", length=32),
+    "gpt2": partial(decoder, "openai-community/gpt2", length=32),
+    "roberta-base": partial(encoder, "AutoModel", "FacebookAI/roberta-base", length=128),
     "smollm2": partial(decoder, "HuggingFaceTB/SmolLM2-135M", length=16),
     "dinov2-small": partial(vision, "AutoModel", "facebook/dinov2-small"),
     "vit-base": partial(vision, "AutoModelForImageClassification", "google/vit-base-patch16-224"),

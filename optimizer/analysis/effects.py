@@ -40,8 +40,7 @@ class Effects:
         self.under_mode = under_mode_switch(graph)
         #: Values whose storage the caller receives.
         self.returned = set(ops.storage_of(*nodes_in(results(graph))))
-        #: Values that change, or whose storage is read directly.
-        self.volatile = self._find_volatile()
+        self.volatile = volatile_values(program)
         self._rigid = self._find_rigid()
         self._unstable = {node for node in graph.nodes if not self._is_rewritable(node)}
 
@@ -79,24 +78,6 @@ class Effects:
             and self.volatile.isdisjoint((node, *node.all_input_nodes))
         )
 
-    def _find_volatile(self) -> set[Node]:
-        program = self._program
-        targets = list(program.written_back())
-        for node in program.graph.nodes:
-            targets += node.all_input_nodes if ops.reads_storage(node) else ops.written_inputs(node)
-        # A weight that is handed to the caller can be edited there, like any other state.
-        handed_out = ops.storage_of(*nodes_in(program.user_outputs()))
-        exposed = [node for node in handed_out if program.is_weight(node)]
-        bases = set(ops.storage_of(*targets, *exposed))
-        for group in by_storage(program.tensors):
-            if not bases.isdisjoint(group):
-                bases.update(group)
-        # The caller may pass one tensor twice, or pass back state that an earlier call returned.
-        inputs = list(filter(is_tensor, program.user_inputs))
-        if not bases.isdisjoint(inputs) or (exposed and targets):
-            bases.update(inputs)
-        return set(aliases(bases))
-
     def _find_rigid(self) -> set[Node]:
         nodes = list(self._program.graph.nodes)
         rigid = {node for node in nodes if ops.depends_on_strides(node)} | self.under_mode
@@ -106,6 +87,25 @@ class Effects:
         sources = [source for node in rigid if ops.depends_on_strides(node) for source in node.all_input_nodes]
         views = ancestors(sources, lambda node: node.all_input_nodes[:1] if ops.is_true_view(node) else [])
         return rigid | set(filter(ops.is_true_view, views))
+
+
+def volatile_values(program: Program) -> set[Node]:
+    """Values that change, or whose storage is read directly."""
+    targets = list(program.written_back())
+    for node in program.graph.nodes:
+        targets += node.all_input_nodes if ops.reads_storage(node) else ops.written_inputs(node)
+    # A weight that is handed to the caller can be edited there, like any other state.
+    handed_out = ops.storage_of(*nodes_in(program.user_outputs()))
+    exposed = [node for node in handed_out if program.is_weight(node)]
+    bases = set(ops.storage_of(*targets, *exposed))
+    for group in by_storage(program.tensors):
+        if not bases.isdisjoint(group):
+            bases.update(group)
+    # The caller may pass one tensor twice, or pass back state that an earlier call returned.
+    inputs = list(filter(is_tensor, program.user_inputs))
+    if not bases.isdisjoint(inputs) or (exposed and targets):
+        bases.update(inputs)
+    return set(aliases(bases))
 
 
 def under_mode_switch(graph: Graph) -> set[Node]:

@@ -129,6 +129,9 @@ class Archive:
         recorded: dict[str, Any] = self._json(layout.PROVENANCE) if layout.PROVENANCE in self.members else {}
         if recorded.get("format", 0) > layout.FORMAT_VERSION:
             raise self.error("was written by a newer frostfold. Upgrade frostfold.")
+        options = recorded.get("options", {})
+        if not isinstance(recorded.get("source_weight_bytes", 0) + options.get("max_error", 0), (int, float)):
+            raise self.damaged(f"'{layout.PROVENANCE}' holds text for a number")
         return recorded
 
     @cached_property
@@ -148,6 +151,11 @@ class Archive:
             for shelf in shelves
             for name, entry in self._json(shelf.config(self.model))["config"].items()
         }
+
+    @cached_property
+    def external(self) -> dict[str, layout.Payload]:
+        """Those that are only in the safetensors file."""
+        return {name: payload for name, payload in self.payloads.items() if layout.EXTERNAL in payload.member}
 
     @cached_property
     def old_pickles(self) -> list[str]:

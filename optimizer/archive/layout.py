@@ -124,8 +124,20 @@ def from_flat_archive(member: str) -> str:
 
 def example_sizes(sizes: Any) -> list[int]:
     """The sizes at export. One that depends on data counts as 0."""
-    known = (size["as_expr"].get("hint") or {} if "as_expr" in size else size for size in sizes)
-    return [int(size.get("as_int", 0)) for size in known]
+    return [_example_size(size) for size in sizes]
+
+
+def _example_size(size: Any) -> int:
+    if "as_int" in size:
+        return int(size["as_int"])
+    text(size["as_expr"]["expr_str"])
+    return int((size["as_expr"].get("hint") or {}).get("as_int", 0))
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"a {type(value).__name__} stands where text belongs")
+    return value
 
 
 def width_of(meta: Any) -> int:

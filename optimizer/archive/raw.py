@@ -17,15 +17,15 @@ class RawWeights:
     """Making one checks that all weights are there, and reads none of them."""
 
     def __init__(self, archive: Archive) -> None:
-        self._archive, payloads = archive, archive.payloads
+        self._archive = archive
         #: The safetensors file, if the program has no weights without it.
         self.sidecar: Path | None = None
         #: By weight. Each is contiguous.
         self.external: dict[str, memoryview] = {}
-        if external := {name: each for name, each in payloads.items() if layout.EXTERNAL in each.member}:
+        if archive.external:
             self.sidecar = layout.weights_path(archive.path)
-            self.external = self._map_sidecar(self.sidecar, external)
-        payloads = {name: payload for name, payload in payloads.items() if name not in external}
+            self.external = self._map_sidecar(self.sidecar, archive.external)
+        payloads = {name: payload for name, payload in archive.payloads.items() if name not in archive.external}
         filled = {name: payload for name, payload in payloads.items() if archive.info(payload.member).file_size}
         for name, payload in filled.items():
             if not payload.is_pickled and payload.span > archive.info(payload.member).file_size:

@@ -12,6 +12,7 @@ from typing import Any
 from torch._export.serde import schema
 from torch._export.serde.union import _Union
 
+from frostfold.archive.layout import text
 from frostfold.errors import UnusableInput
 
 Parser = Callable[[Any], Any]
@@ -24,17 +25,23 @@ def parser(kind: Any) -> Parser:
     if origin in (typing.Union, types.UnionType):
         return lambda data: None if data is None else parser(parameters[0])(data)
     if origin is list:
-        return lambda data: list(map(parser(parameters[0]), list.__iter__(data)))
+        return lambda data: list(map(parser(parameters[0]), _listed(data)))
     if origin is dict:
         return lambda data: dict(zip(data, map(parser(parameters[1]), data.values()), strict=True))
     if kind is str:
-        return str.__str__
+        return text
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return float if kind is float else _whole_number
     hints = typing.get_type_hints(kind, vars(schema))
     if issubclass(kind, _Union):
         return _union_parser(kind, hints)
     return lambda data: kind(**{name: parser(hints[name])(data[name]) for name in hints if name in data})
+
+
+def _listed(data: Any) -> list[Any]:
+    if not isinstance(data, list):
+        raise TypeError(f"a {type(data).__name__} stands where a list belongs")
+    return data
 
 
 def _whole_number(data: Any) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch._export.serde import schema
 from torch._export.serde import serialize as torch_serde
 from torch._ops import OperatorBase
+from torch.export.graph_signature import TensorArgument
 from torch.fx import Graph, GraphModule
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -18,9 +19,9 @@ from frostfold.archive import devices
 from frostfold.archive.layout import all_graphs
 from frostfold.archive.schema import parser, to_json
 from frostfold.archive.screening import Suspicious
-from frostfold.errors import UnusableInput
+from frostfold.errors import UnusableInput, first_line
 from frostfold.fakes import Fakes
-from frostfold.nodes import away_device, placeholders, subgraph
+from frostfold.nodes import away_device, placeholders, results, subgraph
 from frostfold.program import Interface, Program, Uncompiled, copy_module
 
 # Torch's own ops that exist only once their module is imported.
@@ -59,6 +60,13 @@ def decode(document: Any, *, in_place: bool = False) -> Program:
     for node in (node for node in inputs if node.name in away):
         node.meta["custom"] = {devices.AWAY: away[node.name]}
     outputs = decoded.signature.output_specs
+    names_agree = all(
+        spec.arg.name == node.name for node, spec in inputs.items() if isinstance(spec.arg, TensorArgument)
+    )
+    if not names_agree or len(outputs) != len(results(module.graph)):
+        raise ValueError("its signature does not fit its graph")
+    for device in (home, *away.values()):
+        torch.device(device)
     return Program(module, inputs, outputs, {}, interface, Fakes(module.graph), dialects, home=home)
 
 
@@ -106,7 +114,10 @@ def _adopt(module: GraphModule) -> None:
 
 def encode_graph(program: Program) -> Any:
     writer: Any = torch_serde.GraphModuleSerializer(program.signature(), [])
-    encoded = to_json(writer.serialize(program.module))
+    try:
+        encoded = to_json(writer.serialize(program.module))
+    except torch_serde.SerializeError as error:
+        raise UnusableInput(f"Torch cannot save this program: {first_line(error)}") from error
     if program.home != "cpu":
         away = {node.name: device for node in program.inputs if (device := away_device(node))}
         devices.move_home(encoded["graph"], program.home, away)

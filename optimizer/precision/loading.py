@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.analysis.effects import Effects
+from frostfold.analysis.effects import volatile_values
 from frostfold.nodes import arguments, aten, dtype, example_shape, fake, is_static, is_tensor, operand, packet, shape
 from frostfold.passes.in_place import can_overwrite
 from frostfold.precision import kernels
@@ -39,7 +39,7 @@ def install_kernels(program: Program) -> dict[Node, Callable[[], Kernel]]:
     layers = marked_layers(program)
     if not layers or program.home != "cpu" or program.weights_may_change or not torch.backends.mkldnn.is_available():
         return {}
-    volatile = Effects(program).volatile
+    volatile = volatile_values(program)
     tensors = {node: tensor for node, tensor in program.tensors.items() if node not in volatile}
     position = {node: index for index, node in enumerate(program.graph.nodes)}
     callees: dict[Node, Callable[[], Kernel]] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from frostfold.archive.layout import DTYPES, byte_size, example_sizes
+from frostfold.archive.layout import DTYPES, byte_size, example_sizes, text
 from frostfold.report.records import Value
 
 #: Ends each graph and subgraph, and reads its results.
@@ -70,7 +70,7 @@ class Listing:
             ((kind, content),) = spec.items()
             if kind in _WEIGHT_NAMES:
                 edge = _decode({"as_tensor": content["arg"]}, graph, self.edges)
-                edge.name = content[_WEIGHT_NAMES[kind]]
+                edge.name = text(content[_WEIGHT_NAMES[kind]])
                 self.weights[edge.name] = edge
         self._graph = graph
         self._add(graph, self.edges, depth=0)
@@ -85,7 +85,7 @@ class Listing:
 
     def _add(self, graph: Any, edges: dict[str, Edge], depth: int) -> None:
         for node in graph["nodes"]:
-            given = {item["name"] or str(position): item["arg"] for position, item in enumerate(node["inputs"])}
+            given = {text(item["name"]) or str(position): item["arg"] for position, item in enumerate(node["inputs"])}
             arguments = {name: _decode(arg, graph, edges) for name, arg in given.items() if "as_graph" not in arg}
             op = Op(node["target"], _module(node["metadata"]), depth, arguments)
             op.makes = list(edges_in([_decode(output, graph, edges) for output in node["outputs"]]))
@@ -130,7 +130,7 @@ def _decode(argument: Any, graph: Any, edges: dict[str, Edge]) -> Any:
     ((kind, content),) = argument.items()
     if kind in ("as_tensor", "as_name"):
         name = content["name"] if kind == "as_tensor" else content
-        return edges.setdefault(name, Edge(name, graph["tensor_values"].get(name)))
+        return edges.setdefault(name, Edge(text(name), graph["tensor_values"].get(name)))
     if kind == "as_tensors":
         return [_decode({"as_tensor": item}, graph, edges) for item in content]
     if kind == "as_nested_tensors":
@@ -170,5 +170,5 @@ def _readable(expression: ast.expr, *, nested: bool = True) -> str:
         return parts[0]
     if name not in _INFIX:
         return f"{name}({', '.join(parts)})"
-    text = _INFIX[name].join(parts).replace("+ -", "- ")
-    return f"({text})" if nested else text
+    joined = _INFIX[name].join(parts).replace("+ -", "- ")
+    return f"({joined})" if nested else joined

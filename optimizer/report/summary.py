@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from frostfold.archive import layout
 from frostfold.archive.container import Archive, open_archive
 from frostfold.archive.raw import RawWeights
 from frostfold.options import StrPath
@@ -16,10 +17,11 @@ from frostfold.report.records import Cost, Inspection, Summary, Value
 
 
 def summarize_file(path: StrPath) -> Inspection:
-    """Sees a weight that is missing or cut short, but reads none."""
+    """Sees a weight that is missing or cut short, but reads none. A graph-only file needs no weights beside it."""
     with open_archive(Path(path)) as archive:
         listing = Listing(archive.document["graph_module"])
-        RawWeights(archive)
+        if not archive.external or layout.weights_path(archive.path).exists():
+            RawWeights(archive)
         return summarize_archive(archive, listing)
 
 

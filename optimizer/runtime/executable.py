@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_unflatten
 
 from frostfold.analysis import ops
-from frostfold.analysis.effects import Effects
+from frostfold.analysis.effects import volatile_values
 from frostfold.fusion.backends import callees_of_groups
 from frostfold.nodes import fake, is_tensor
 from frostfold.precision.kernels import made
@@ -65,7 +65,7 @@ class Executable:
         self._bound = _Bound(program.other_values())
 
     def _fuse_clamps(self, program: Program, callees: Mapping[Node, Any]) -> None:
-        volatile = Effects(program).volatile
+        volatile = volatile_values(program)
         sound = {node for node, tensor in program.tensors.items() if node not in volatile and loading.is_finite(tensor)}
         packed = [node for weight in sound for packing in self._packings.get(weight, ()) for node in packing[0]]
         if loading.fuse_clamps(program, [*sound, *packed]):

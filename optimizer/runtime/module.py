@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from frostfold.analysis.effects import Effects
+from frostfold.analysis.effects import volatile_values
 from frostfold.archive.reader import read
 from frostfold.checkpoint import require_data
 from frostfold.imports import import_modules
@@ -47,7 +47,7 @@ class LoadedProgram(InferenceModule):
         unpacked = {node: tensor for node, tensor in program.tensors.items() if not executable.only_packs(node)}
         # Packing pages the file in, and one tensor that still mapped it would keep it all resident.
         if not frugal and 3 * sum(map(byte_size, unpacked)) < 2 * sum(map(byte_size, program.tensors)):
-            volatile = Effects(program).volatile
+            volatile = volatile_values(program)
             unpacked |= clone_together({node: tensor for node, tensor in unpacked.items() if node not in volatile})
         executable.set_weights(program.tensors | unpacked)
         for node, name in program.weights.items():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from frostfold.analysis.effects import Effects
+from frostfold.analysis.effects import volatile_values
 from frostfold.evaluate import full_precision
 from frostfold.nodes import byte_size, placeholders, results
 from frostfold.placement import inputs_on_own_device, on_own_device
@@ -26,7 +26,7 @@ class Runner:
         """`device` is the program's home, or the CPU, on which any program can stand in for itself."""
         self._placed = replace(program, home=device)
         program = on_own_device(self._placed)
-        volatile = Effects(program).volatile
+        volatile = volatile_values(program)
         self._initial = {node: tensor for node, tensor in program.tensors.items() if node in volatile}
         self._own = clone_together(self._initial)
         self._program = program = replace(program, tensors=program.tensors | self._own)

@@ -104,4 +104,10 @@ def of_another_program(path):
 def test_external_weights_must_be_the_right_ones(source, damage, message):
     frostfold.optimize(source, output := source.with_name("out.pt2"), weights="external")
     damage(source.with_name("out.safetensors"))
-    assert_refused(output, message, READING_WEIGHTS if damage is flip_a_bit else EVERY_COMMAND)
+    assert_refused(output, message, READING_WEIGHTS if damage in (flip_a_bit, Path.unlink) else EVERY_COMMAND)
+
+
+def test_a_graph_only_file_can_be_inspected_without_its_weights(source):
+    frostfold.optimize(source, output := source.with_name("out.pt2"), weights="external")
+    output.with_suffix(".safetensors").unlink()
+    assert frostfold.inspect(output).weights == 2

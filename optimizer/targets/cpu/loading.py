@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.analysis.effects import Effects
+from frostfold.analysis.effects import volatile_values
 from frostfold.analysis.finite import finite_values
 from frostfold.nodes import (
     add_placeholder,
@@ -47,7 +47,7 @@ def plan_packing(program: Program) -> dict[Node, list[Packing]]:
     layers = [node for node in program.graph.nodes if packet(node) in KERNELS or _planned_kernel(node)]
     if not layers or program.home != "cpu":
         return {}
-    volatile = Effects(program).volatile
+    volatile = volatile_values(program)
     packings: dict[Node, list[Packing]] = {}
     for node in layers:
         weight = arguments(node)["weight" if _planned_kernel(node) else "W"]

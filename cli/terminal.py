@@ -96,7 +96,7 @@ def running(as_json: bool, quiet: bool, steps: Sequence[str] = ()) -> Iterator[C
     try:
         with bar if console.is_interactive and not quiet else nullcontext():
             yield advance
-    except frostfold.FrostfoldError as error:
+    except (frostfold.FrostfoldError, OSError) as error:
         _complain("error", "bold red", error)
         if as_json:
             show_json(frostfold.Failure(str(error)))

@@ -6,6 +6,7 @@ Scaling a bf16 weight in fp32 would otherwise take four times its size, and faul
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -61,12 +62,12 @@ class Pending:
         return result
 
     def _cuts(self) -> Iterator[tuple[int, int, int]]:
-        """Axes count from the end, as broadcasting does."""
+        """Axes count from the end, as broadcasting does. No cut is one wide: kernels round a lone element otherwise."""
         like = fake(self.node)
         axis = next(axis for axis in outermost_first(like.stride()) if like.shape[axis] > 1)
         size = like.shape[axis]
-        step = max(BLOCK_ELEMENTS * size // like.numel(), 1)
-        return ((axis - like.dim(), start, min(step, size - start)) for start in range(0, size, step))
+        starts = range(0, size - 1, max(BLOCK_ELEMENTS * size // like.numel(), 2))
+        return ((axis - like.dim(), start, end - start) for start, end in pairwise([*starts, size]))
 
     def _block(self, axis: int, start: int, length: int) -> Tensor:
         def part(value: Any) -> Any:

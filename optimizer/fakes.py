@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.sym_node import SymNode
@@ -15,9 +16,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from frostfold.nodes import SYMBOLIC_SCALARS, expression, fake, symbols
+from frostfold.nodes import SYMBOLIC_SCALARS, aten, expression, fake, symbols
 from frostfold.tensors import channels_last
 
+CANNOT_INFER = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
+BATCH_NORMS = (aten.batch_norm, aten._native_batch_norm_legit_no_training)
 _FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 
 
@@ -51,8 +54,7 @@ class Fakes:
         if key not in self._known:
             dynamic = symbols([*args, *kwargs.values()])
             with self.active(), enable_python_dispatcher() if dynamic else nullcontext():
-                is_library_kernel = str(op).startswith(("mkldnn.", "aten.cudnn_convolution"))
-                self._known[key] = _library_result(op, args) if is_library_kernel else op(*args, **kwargs)
+                self._known[key] = _result(op, args, kwargs)
         return self._known[key]
 
     def tensor(self, like: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> torch.Tensor:
@@ -65,6 +67,15 @@ class Fakes:
     def scalar(self, like: Any, expr: Any, hint: Any) -> Any:
         """A symbolic int, float or bool, as `like` is."""
         return type(like)(SymNode(expr, self._mode.shape_env, like.node.pytype, hint))
+
+
+def _result(op: Any, args: Any, kwargs: Any) -> Any:
+    if str(op).startswith(("mkldnn.", "aten.cudnn_convolution")):
+        return _library_result(op, args)
+    if getattr(op, "overloadpacket", None) in BATCH_NORMS:
+        # The real kernel gives one of the two usual layouts, whichever is nearer to the input's.
+        args = (torch.empty_like(args[0], memory_format=suggest_memory_format(args[0])), *args[1:])
+    return op(*args, **kwargs)
 
 
 def _library_result(op: Any, args: Any) -> Any:

@@ -29,6 +29,7 @@ def _rebuilt(program: Program, *, in_place: bool) -> tuple[Program, dict[Any, Te
         fakes=decoded.fakes,
         home=decoded.home,
         interface=interface,
+        run_as_exported=None,
         objects={
             new: program.objects[old]
             for new, old in zip(decoded.inputs, placeholders(program.graph), strict=True)

@@ -21,7 +21,7 @@ from frostfold.garbage import collector_paused
 from frostfold.journal import Journal
 from frostfold.nodes import is_getitem
 from frostfold.options import Options
-from frostfold.passes import control_flow, identities, in_place, keep, pin, pooling, regions
+from frostfold.passes import control_flow, identities, in_place, keep, pin, pooling, regions, strides
 from frostfold.precision import lowering
 from frostfold.precision.lowering import Chooser
 from frostfold.program import Program
@@ -79,6 +79,7 @@ def rewrite(original: Program, options: Options, journal: Journal, chooser: Choo
     stages = list(accumulate([*rules.stages(options.rules), *last]))
     new_rewriter = partial(Rewriter, program, journal, evaluator, byte_limit, options.exact)
     _normalize(program, journal, evaluator)
+    strides.correct_strides(program)
     while True:
         rewriter = new_rewriter()
         rewriter.erase_dead_code(rules.DEAD_CODE)
@@ -86,6 +87,7 @@ def rewrite(original: Program, options: Options, journal: Journal, chooser: Choo
             run_to_fixed_point(rewriter, stage, at_rest=before)
         while pooling.pool_equal_values(rewriter) and run_to_fixed_point(rewriter, stages[-1]):
             pass
+        rewriter.erase_dead_code(rules.DEAD_CODE)
         # The rules may have removed the reader that kept an op in place, or made a condition constant.
         if not _normalize(program, journal, evaluator):
             return Rewritten(rewriter, new_rewriter, evaluator, byte_limit)

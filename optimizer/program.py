@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -73,6 +74,8 @@ class Program:
     other_members: dict[str, memoryview] = field(default_factory=dict)
     objects: dict[Node, PickledObject] = field(default_factory=dict)
     encoded_graph: Any = None  # the JSON that it was read from; a copy has none
+    #: If tensor subclasses were taken apart: runs the graph that had them on its placeholders' values. Not copied.
+    run_as_exported: Callable[[dict[Node, Any]], Any] | None = None
 
     @property
     def graph(self) -> Graph:
@@ -149,6 +152,7 @@ class Program:
             self,
             module=module,
             encoded_graph=None,
+            run_as_exported=None,
             inputs={twins[node]: spec for node, spec in self.inputs.items()},
             tensors={twins[node]: tensor for node, tensor in self.tensors.items()},
             objects={twins[node]: pickled for node, pickled in self.objects.items()},

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
-from tests.support import Model, assert_close, cube, export, ops, optimized, randn, trained
+from tests.support import Model, assert_close, batch_norm, cube, export, ops, optimized, randn, trained
 
 NAN, INF = float("nan"), float("inf")
 LENGTH, BATCH = [{1: Dim.DYNAMIC}], [{0: Dim("batch", min=1)}]
@@ -207,3 +207,13 @@ def test_layout_after_batch_norm_of_a_transposed_image(onednn_wins):
 
 def test_layout_where_two_paths_from_a_conv_meet(onednn_wins):
     optimized(Model(lambda m, x: (y := m.conv(x)) + y.sin().cos(), conv=nn.Conv2d(4, 4, 2)), cube(), target="cpu")
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_an_output_has_eagers_layout_after_a_batch_norm_of_a_permuted_input(decomposed):
+    def forward(m, x):
+        y = m.norm(x.transpose(1, 2))
+        return y * (y.pow(2).mean(-1, keepdim=True) + 0.5).rsqrt()
+
+    report = optimized(Model(forward, norm=batch_norm(4, 1)), randn(3, 4, 4), decomposed=decomposed)
+    assert "rms_norm" in report.after.ops_by_kind

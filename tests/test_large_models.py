@@ -32,6 +32,7 @@ def as_if_large(monkeypatch):
         lambda m: (m.w.float() * m.row.float() + m.column.float()).to(m.w.dtype),
         lambda m: m.w.t() / m.column.t() - m.w.t().abs(),
         lambda m: (scaled := m.w * 3) * scaled.round() + scaled.sum(0),
+        lambda m: m.w * (torch.arange(9)[:, None] * 2 + 257) / (torch.arange(9)[:, None] + 2049),
         lambda m: (m.w * m.row)[None].expand(2, 9, 7) * m.row[0] / 7,
     ],
 )

@@ -37,6 +37,8 @@ def parse(text: bytes) -> Any:
 def _screen(item: dict[str, Any]) -> dict[str, Any]:
     for key in item:
         if key in _CHECKS:
+            if key == "expr_str" and isinstance(item[key], str):
+                item[key] = expressions.respelled(item[key])
             what, is_harmless = _CHECKS[key]
             # In the tables of values, keys are the model's own names, and entries are objects.
             for text in item[key] if isinstance(item[key], list) else (item[key],):
@@ -50,7 +52,7 @@ def _is_name(text: str) -> bool:
 
 
 def _fits_in_quotes(text: str) -> bool:
-    return text.isprintable() and '"' not in text and "\\" not in text
+    return not re.search(r'["\x00-\x1f]|\\$', text)
 
 
 @lru_cache(4096)

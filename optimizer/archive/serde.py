@@ -12,6 +12,7 @@ from torch._export.serde import serialize as torch_serde
 from torch._ops import OperatorBase
 from torch.export.graph_signature import TensorArgument
 from torch.fx import Graph, GraphModule
+from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -26,6 +27,10 @@ from frostfold.program import Interface, Program, Uncompiled, copy_module
 
 # Torch's own ops that exist only once their module is imported.
 _TORCH_LIBRARIES = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
+# The deserializer would take these for functions that it cannot evaluate.
+_SYMPY_FUNCTIONS = {
+    name: kind for name, kind in vars(functions).items() if name.startswith(("OpaqueUnaryFn_", "BitwiseFn_"))
+}
 # Torch's deserializer registers itself in a global.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -87,6 +92,7 @@ def _deserialize(stored: Any, ranges: dict[str, Any]) -> tuple[Any, GraphModule]
     decode_graph, found = reader.deserialize_graph, []
 
     def decode_without_compiling(graph: Any) -> Any:
+        reader.sympy_functions |= _SYMPY_FUNCTIONS
         result = decode_graph(graph)
         if graph is parsed.graph:
             found.append(Uncompiled(reader.module, reader.graph))
@@ -169,7 +175,7 @@ def decode_tensor(meta: Any) -> torch.Tensor:
 
 
 def _bound(limit: int | None, unbounded: Any) -> Any:
-    return unbounded if limit is None else limit
+    return unbounded if limit is None else parser(int)(limit)
 
 
 def _remembering(function: Callable[[Any], Any], key_of: Callable[[Any], Any]) -> Callable[[Any], Any]:

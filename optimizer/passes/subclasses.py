@@ -9,16 +9,24 @@ import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
 
 from frostfold.errors import UnusableInput, first_line
-from frostfold.fakes import Fakes
-from frostfold.nodes import add_placeholder, fake, inherit_origin, is_getitem, placeholders, results, subgraphs
-from frostfold.program import Program
+from frostfold.nodes import (
+    add_placeholder,
+    fake,
+    inherit_origin,
+    is_getitem,
+    placeholders,
+    results,
+    subgraph,
+    subgraphs,
+)
+from frostfold.program import Program, copy_module
 from frostfold.tensors import is_plain
 
 
@@ -49,31 +57,34 @@ def _contents(value: Any, name: str = "") -> list[tuple[str, Any]]:
     if not is_traceable_wrapper_subclass(value):
         return [(name, value)]
     return [
-        item for part in value.__tensor_flatten__()[0] for item in _contents(getattr(value, part), f"{name}_{part}")
+        item for part in value.__tensor_flatten__()[0] for item in _contents(getattr(value, part), f"{name}.{part}")
     ]
 
 
 def make_weights_plain(program: Program) -> None:
-    """`layer.weight` becomes `layer.weight_qdata`, `layer.weight_scale` and so on."""
-    wrappers: dict[Node, _Wrapper] = {}
-    taken = set((weights := program.weights).values())
-    for node, name in weights.items():
-        if not is_traceable_wrapper_subclass(value := program.tensors[node]):
-            program.tensors[node] = _plain(name, value)
-            continue
-        parts = []
-        for suffix, inner in _contents(value):
-            while name + suffix in taken:
-                suffix += "_"
-            taken.add(name + suffix)
-            parts.append(part := add_placeholder(node.name + suffix, program.fakes.copy(inner), before=node))
-            program.inputs[part] = replace(program.inputs[node], target=name + suffix)
-            program.tensors[part] = _plain(name + suffix, inner)
+    """`layer.weight` becomes `layer.weight.qdata`, `layer.weight.scale` and so on."""
+    weights, inputs = program.weights, placeholders(program.graph)
+    wrapped = [node for node in weights if is_traceable_wrapper_subclass(program.tensors[node])]
+    program.tensors |= {node: _plain(weights[node], program.tensors[node]) for node in weights.keys() - wrapped}
+    if not wrapped:
+        return
+    as_exported, wrappers = copy_module(program.module, GraphModule)[0], {}
+    for node in wrapped:
+        spec, value, parts = program.inputs.pop(node), program.tensors.pop(node), []
+        for path, inner in _contents(value):
+            parts.append(
+                part := add_placeholder(node.name + path.replace(".", "_"), program.fakes.copy(inner), before=node)
+            )
+            program.inputs[part] = replace(spec, target=weights[node] + path)
+            program.tensors[part] = _plain(weights[node] + path, inner)
         wrappers[node] = _Wrapper.of(value, iter(parts))
-        del program.inputs[node], program.tensors[node]
-    if wrappers:
-        _unwrap(program.graph, wrappers, program.fakes)
-        program.encoded_graph = None
+    _unwrap(program, program.graph, dict(wrappers))
+    program.encoded_graph = None
+    program.run_as_exported = lambda values: as_exported.forward(*(_value(node, wrappers, values) for node in inputs))
+
+
+def _value(node: Node, wrappers: dict[Node, Any], values: dict[Node, Any]) -> Any:
+    return wrappers[node].build(values) if node in wrappers else values[node]
 
 
 def _plain(name: str, value: Any) -> Tensor:
@@ -91,17 +102,20 @@ def _plain(name: str, value: Any) -> Tensor:
     return plain
 
 
-def _unwrap(graph: Graph, wrappers: dict[Node, Any], fakes: Fakes) -> None:
+def _unwrap(program: Program, graph: Graph, wrappers: dict[Node, Any], *, under_autocast: bool = False) -> None:
     """`wrappers` comes to hold every value that is a subclass, or a list with some."""
     for node in list(graph.nodes):
         if wrappers.keys().isdisjoint(node.all_input_nodes):
             continue
         if node.op == "output":
-            raise UnusableInput("The program returns a tensor subclass, which frostfold cannot store.")
+            raise UnusableInput("The program, or a region in it, returns a tensor subclass. Return a plain tensor.")
         if isinstance(node.target, HigherOrderOperator):
-            _pass_parts(node, wrappers, fakes)
+            _pass_parts(program, node, wrappers, under_autocast)
             continue
-        result = _part_read_by(node, wrappers) or _traced(node, wrappers, fakes)
+        result = _part_read_by(node, wrappers)
+        if not result and under_autocast:
+            raise _lost(node, "autocast would reach the ops inside the subclass, which it does not in torch")
+        result = result or _traced(program, node, wrappers)
         if isinstance(result, Node):
             node.replace_all_uses_with(result)
         wrappers[node] = result
@@ -117,17 +131,15 @@ def _part_read_by(node: Node, wrappers: dict[Node, Any]) -> Any:
     return wrappers[source].parts.get(node.args[1]) if is_access else None
 
 
-def _traced(node: Node, wrappers: dict[Node, Any], fakes: Fakes) -> Any:
+def _traced(program: Program, node: Node, wrappers: dict[Node, Any]) -> Any:
     """Adds what the subclass does to its parts when this op reaches it. Returns the nodes of the result."""
     sources = (wrappers[source].nodes if source in wrappers else [source] for source in node.all_input_nodes)
     operands = list(dict.fromkeys(operand for nodes in sources for operand in nodes))
-    returned: list[Any] = []
+    fakes, returned = program.fakes, list[Any]()
 
     def run(*flat: Any) -> list[Any]:
         values = dict(zip(operands, flat, strict=True))
-        args, kwargs = map_arg(
-            (node.args, node.kwargs), lambda n: wrappers[n].build(values) if n in wrappers else values[n]
-        )
+        args, kwargs = map_arg((node.args, node.kwargs), lambda source: _value(source, wrappers, values))
         returned.append(result := node.target(*args, **kwargs))  # type: ignore[operator]
         items = result if isinstance(result, (list, tuple)) else [result]
         return [inner for item in items for _, inner in _contents(item)]
@@ -135,14 +147,17 @@ def _traced(node: Node, wrappers: dict[Node, Any], fakes: Fakes) -> Any:
     try:
         with fakes.active():
             # A tracer takes two operands that share one fake tensor for the same operand.
-            body = make_fx(run, tracing_mode="symbolic")(
-                *tree_map_only(Tensor, fakes.copy, [*map(fake, operands)])
-            ).graph
-        if body.find_nodes(op="get_attr"):
-            raise ValueError("it makes tensors of its own")
+            examples = tree_map_only(Tensor, fakes.copy, [*map(fake, operands)])
+            body = make_fx(run, tracing_mode="symbolic")(*examples).graph
     except Exception as error:
-        raise UnusableInput(f"Cannot follow a tensor subclass through '{node.name}': {first_line(error)}") from error
+        raise _lost(node, first_line(error)) from error
     copies: dict[Any, Any] = dict(zip(placeholders(body), operands, strict=True))
+    for table in body.find_nodes(op="get_attr"):
+        value: Any = subgraph(table)
+        if node.graph is not program.graph or not is_plain(value):
+            raise _lost(node, "it makes tensors of its own")
+        copies[table] = program.add_buffer(f"{node.name}{table.name}", fakes.copy(value), placeholders(node.graph)[0])
+        program.tensors[copies[table]] = value
     with node.graph.inserting_before(node):
         for inner in (inner for inner in body.nodes if inner.op == "call_function"):
             copies[inner] = node.graph.node_copy(inner, copies.__getitem__)
@@ -154,8 +169,9 @@ def _traced(node: Node, wrappers: dict[Node, Any], fakes: Fakes) -> Any:
     return _Wrapper.of(returned[0], nodes)
 
 
-def _pass_parts(call: Node, wrappers: dict[Node, Any], fakes: Fakes) -> None:
+def _pass_parts(program: Program, call: Node, wrappers: dict[Node, Any], under_autocast: bool) -> None:
     """The inputs of a body take the last operands of its call, which are listed in its last argument or as its last."""
+    under_autocast |= call.target is torch.ops.higher_order.wrap_with_autocast and bool(call.args[2])
     is_listed = isinstance(call.args[-1], (list, tuple))
     operands: Any = call.args[-1] if is_listed else call.args
     given = [wrappers.get(operand) if isinstance(operand, Node) else None for operand in operands]
@@ -165,10 +181,14 @@ def _pass_parts(call: Node, wrappers: dict[Node, Any], fakes: Fakes) -> None:
             if wrapper:
                 parts = [add_placeholder(part.name, fake(part), before=stand_in) for part in wrapper.nodes]
                 inside[stand_in] = _Wrapper.of(wrapper.like, iter(parts))
-        _unwrap(body.graph, inside, fakes)
+        _unwrap(program, body.graph, inside, under_autocast=under_autocast)
     spliced = [
         item for operand, each in zip(operands, given, strict=True) for item in (each.nodes if each else [operand])
     ]
     call.args = (*call.args[:-1], spliced) if is_listed else tuple(spliced)
     if not subgraphs(call) or not wrappers.keys().isdisjoint(call.all_input_nodes):
-        raise UnusableInput(f"Cannot follow a tensor subclass through '{call.name}'.")
+        raise _lost(call, "it is not an operand that stays the same throughout")
+
+
+def _lost(node: Node, why: str) -> UnusableInput:
+    return UnusableInput(f"Cannot follow a tensor subclass through '{node.name}': {why}.")

@@ -13,14 +13,13 @@ from frostfold.analysis.effects import Effects
 from frostfold.analysis.split import LIMIT, PROMISED, weight_costs
 from frostfold.errors import first_line
 from frostfold.evaluate import Evaluator
+from frostfold.fakes import CANNOT_INFER
 from frostfold.journal import Journal
 from frostfold.nodes import ancestors, aten, dtype, fake, inherit_origin, is_getitem, is_tensor, packet, shape
 from frostfold.program import Program
 from frostfold.rewrite import layouts, safety
 from frostfold.rewrite.rule import Refusal, Rule
 from frostfold.sizes import format_size
-
-_CANNOT_INFER = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
 
 
 class Rewriter:
@@ -100,7 +99,7 @@ class Rewriter:
         """Add a node. It stays only if the rule's replacement is accepted and needs it."""
         try:
             value = self.program.fakes.infer(op, args, kwargs)
-        except _CANNOT_INFER as error:
+        except CANNOT_INFER as error:
             raise Refusal(f"torch cannot infer the result of {op}: {first_line(error)}") from error
         with self.program.graph.inserting_before(self._root):
             node = self.program.graph.call_function(op, args, kwargs)
@@ -253,7 +252,5 @@ class Rewriter:
         )
         if self.effects.minds_layout(reader) or ops.loses_precision_by_layout(reader):
             return True
-        if packet(reader) is aten.batch_norm:  # what it makes of an unusual layout is recorded wrongly
-            return not layouts.is_contiguous(before) and not layouts.is_channels_last(before)
         # A returned view of an input or of state must stay one.
         return reaches_caller and layouts.is_dense(before) and ops.view_base(node).op != "placeholder"

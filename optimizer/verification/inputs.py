@@ -16,7 +16,7 @@ from frostfold.nodes import example, fake, is_tensor
 from frostfold.options import StrPath
 from frostfold.program import Program
 from frostfold.runtime.calling import Calling
-from frostfold.tensors import dense_strides, has_data, with_strides
+from frostfold.tensors import dense_strides, has_data, is_plain, with_strides
 
 _VARIATIONS = 2
 _SIZES_TRIED = 64
@@ -49,7 +49,7 @@ class InputMaker:
             flat = self.calling.flatten(*program.interface.example)
         except InputRejected:
             return None
-        if not all(map(has_data, flat)):
+        if not all(is_plain(value) and has_data(value) for value in flat if isinstance(value, Tensor)):
             return None
         return [value.detach() if isinstance(value, Tensor) else value for value in flat]
 

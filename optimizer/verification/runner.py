@@ -77,12 +77,13 @@ class Runner:
     def _as_stock(self) -> Callable[[list[Any]], list[Any]]:
         program = self._program
         module, order = copy_module(program.module, GraphModule)[0], placeholders(program.graph)
+        forward = program.run_as_exported or (lambda values: module.forward(*(values[node] for node in order)))
         others = program.other_values()
         updates, returned, outputs = program.written_back(), results(program.graph), program.user_outputs()
 
         def run(inputs: list[Any]) -> list[Any]:
             values: dict[Any, Any] = program.tensors | others | dict(zip(program.user_inputs, inputs, strict=True))
-            values |= dict(zip(returned, module.forward(*(values[node] for node in order)), strict=True))
+            values |= dict(zip(returned, forward(values), strict=True))
             for target, value in updates.items():
                 values[target].copy_(values[value])
             return [values[output] if isinstance(output, Node) else output for output in outputs]

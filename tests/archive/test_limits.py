@@ -110,3 +110,16 @@ def test_a_compressed_bomb_is_refused_within_little_memory(source, filler, count
 )
 def test_the_powers_that_models_use_are_within_the_limits(text):
     assert expressions.is_size_expression(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.99**(L['x'].size()[0]*L['x'].size()[1]) < 0.9",
+        "2**(L['x'].size()[0]*L['x'].size()[1]) > 9",
+        "math.floor(torch._sym_sqrt(L['x'].size()[0])) != inf",
+        "L['x'].f_in.size()[0] == L['x']._m.size()[0]",
+    ],
+)
+def test_the_guards_that_models_use_are_admitted(text):
+    assert expressions.is_guard(text)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from torchao import quantization
 
 import frostfold
+from frostfold.passes import subclasses
 from tests.archive.tampering import DECODING, run
 from tests.support import Model, assert_behaves_like, batch_norm, export, optimized, randn, save
 
@@ -94,10 +95,40 @@ def without_grad(m, x):
 )
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_ops_that_get_a_subclass_whole_are_followed_into_it(body, is_nested):
-    weight = Scaled(torch.randint(-9, 9, (4, 4), dtype=torch.int8), torch.tensor(0.5))
-    model = Model(body, weight=Scaled(weight, torch.tensor(3.0)) if is_nested else weight)
+    model = Model(body, weight=Scaled(scaled(), torch.tensor(3.0)) if is_nested else scaled())
     calls = [(randn(3, 4),), (randn(7, 4),)]
     optimized(model, *calls[0], dynamic=[{0: Dim("n")}], calls=calls, trust_pickle=True)
+
+
+def scaled():
+    return Scaled(torch.randint(-9, 9, (4, 4), dtype=torch.int8), torch.tensor(0.5))
+
+
+def test_a_subclass_that_an_op_gets_whole_under_autocast_is_refused():
+    def forward(m, x):
+        with torch.autocast("cpu"):
+            return x @ m.weight
+
+    with pytest.raises(frostfold.UnusableInput, match="autocast"):
+        frostfold.optimize(export(Model(forward, weight=scaled()), randn(3, 4)), verify=False)
+
+
+def test_verification_runs_the_subclass_itself(monkeypatch):
+    def traced(program, node, wrappers, follow=subclasses._traced):
+        result = follow(program, node, wrappers)
+        with result.graph.inserting_after(result):
+            wrong = result.graph.call_function(torch.ops.aten.neg.default, (result,))
+        wrong.meta = dict(result.meta)
+        return wrong
+
+    monkeypatch.setattr(subclasses, "_traced", traced)
+    with pytest.raises(frostfold.VerificationFailed):
+        frostfold.optimize(export(Model(lambda m, x: x @ m.weight, weight=scaled()), randn(3, 4)))
+
+
+def test_keep_knows_a_subclass_by_its_own_name():
+    program = export(quantized(CONFIGS[0]), randn(4, 64))
+    assert "layers.0.weight.zero_point" in frostfold.optimize(program, keep="layers.0.weight").program.state_dict
 
 
 class Delay(OpaqueBase):

@@ -215,3 +215,16 @@ def test_an_exported_program_and_its_result_do_not_touch_each_other():
     for tensor in (program.state_dict | program.constants).values():
         tensor.detach().zero_()
     assert_behaves_like(model, result.module(), [(x,), like((x,))])
+
+
+@pytest.mark.parametrize("is_saved_again", [False, True])
+def test_sizes_that_go_through_functions_unknown_to_sympy_survive(tmp_path, is_saved_again):
+    model = Model(lambda m, x: x.sum(1) / torch.sym_sqrt(x.shape[1]) * (x.shape[1] & 3))
+    source, calls = save(tmp_path, model, randn(2, 5), dynamic=[{1: Dim("n")}]), [(randn(2, 5),), (randn(2, 7),)]
+    if is_saved_again:
+        torch.export.save(torch.export.load(source), source)
+    frostfold.optimize(source, tmp_path / "out.pt2")
+    frostfold.optimize(source, tmp_path / "pinned.pt2", pin="inputs_0.1=7")
+    for module in (frostfold.load(tmp_path / "out.pt2"), torch.export.load(tmp_path / "out.pt2").module()):
+        assert_behaves_like(model, module, calls)
+    assert_behaves_like(model, frostfold.load(tmp_path / "pinned.pt2"), calls[1:])

@@ -106,3 +106,8 @@ def test_show_folded_collapses_layers_and_names_a_cure(run):
     assert "stages.*.conv1.weight_folded x3" in printed
     assert "rsqrt ← add ← stem.1.running_var" in printed
     assert "Raise --max-growth" in run("inspect demo.pt2 --show-folded --max-growth 0 --skip fold-affine").stdout
+
+
+def test_a_name_that_the_system_refuses_gets_one_line(run):
+    result = run(f"optimize demo.pt2 -o {'a' * 247}.pt2")
+    assert (result.exit_code, result.stderr.count("\n"), "too long" in result.stderr) == (2, 1, True)

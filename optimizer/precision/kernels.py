@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frostfold.targets.cpu.kernels import PLAIN, mkldnn, pack_conv, pack_linear
+from frostfold.targets.cpu.kernels import PLAIN, has_onednn, mkldnn, pack_conv, pack_linear
 
 onednn: Any = torch.ops.onednn
 
@@ -60,11 +60,7 @@ def step_for(low: float, high: float, zero: int) -> float:
 
 def is_native(dtype: torch.dtype) -> bool:
     """Whether oneDNN has fast and correct kernels for this dtype here."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.int8:
-        return _sums_int8_exactly()
-    return bool(mkldnn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported())
+    return has_onednn(torch.float32) and _sums_int8_exactly() if dtype == torch.int8 else has_onednn(dtype)
 
 
 @cache

@@ -8,6 +8,7 @@ from torch.export import Dim
 
 import frostfold
 from frostfold.targets import tuning
+from frostfold.targets.cpu import kernels
 from tests.support import Model, batch_norm, conv, cube, export, ops, optimized, parameter, randn, trained
 
 LINEAR, CONV = "mkldnn._linear_pointwise", "mkldnn._convolution_pointwise"
@@ -136,6 +137,15 @@ def test_a_kernel_that_wins_only_when_packed_is_left_to_load(tmp_path, onednn_wi
     onednn_wins.update({"ATen": 5, kernel: 1})
     assert ops_at_load(tmp_path, Model(lambda m, x: m.linear(x), linear=nn.Linear(8, 6)), randn(2, 3, 8))[1] == [op]
     assert frostfold.inspect(tmp_path / "out.pt2").ops_by_kind == {"linear": 1}
+
+
+@pytest.mark.skipif(not kernels.has_onednn(torch.bfloat16), reason="this processor has no bf16 kernels")
+@pytest.mark.parametrize("sizes", [(8,), (2, 3, 8), (0, 8)])
+def test_a_bf16_linear_layer_is_atens_in_the_file_and_packed_at_load(tmp_path, onednn_wins, sizes):
+    model, x = Model(lambda m, x: m.linear(x), linear=nn.Linear(8, 4).bfloat16()), randn(sizes).bfloat16()
+    assert ops(optimized(model, x, target="cpu")) == {"linear": 1}
+    frostfold.optimize(export(model, x), tmp_path / "out.pt2", target="cpu")
+    assert ("linear_weight" in frostfold.load(tmp_path / "out.pt2").state_dict()) == (0 in sizes)
 
 
 def test_a_tied_weight_keeps_its_layout(lowered, onednn_wins):

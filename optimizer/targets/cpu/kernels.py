@@ -44,13 +44,15 @@ class Problem:
     is_dynamic: bool
     #: Whether a linear layer's weight is stored with its input features outermost.
     is_transposed: bool = False
+    dtype: torch.dtype = torch.float32
 
     def __str__(self) -> str:
         def crossed(sizes: tuple[int, ...]) -> str:
             return "x".join(map(str, sizes))
 
         if len(self.weight) == 2:
-            return f"linear {crossed(self.input)} -> {self.weight[0]}"
+            narrow = "" if self.dtype == torch.float32 else f" in {str(self.dtype).removeprefix('torch.')}"
+            return f"linear {crossed(self.input)} -> {self.weight[0]}{narrow}"
         geometry = self.geometry
         extras = f" /{geometry.stride[-1]}" * (geometry.stride[-1] > 1) + f" g{geometry.groups}" * (geometry.groups > 1)
         return f"{'deconv' if geometry.transposed else 'conv'} {crossed(self.input)} * {crossed(self.weight)}{extras}"
@@ -76,6 +78,15 @@ class Problem:
     def multiplications(self) -> int:
         positions = math.prod(self.input) // self.input[1] // math.prod(self.geometry.stride)
         return positions * math.prod(self.weight)
+
+
+def has_onednn(dtype: torch.dtype) -> bool:
+    """Whether oneDNN computes in this float on this processor."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(mkldnn._is_mkldnn_bf16_supported())
+    return bool(mkldnn._is_mkldnn_fp16_supported()) if dtype == torch.float16 else dtype == torch.float32
 
 
 def conv_arguments(geometry: Geometry) -> tuple[Any, ...]:
@@ -107,11 +118,11 @@ def pack_for_mkl(weight: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def calls_to_time(problem: Problem) -> dict[str, list[Callable[[], Any]]]:
-    x = torch.ones(problem.input)
+    x = torch.ones(problem.input, dtype=problem.dtype)
     is_bound_by_memory = x.dim() == 2 and len(x) <= 8
     cold_bytes, most_copies = _FROM_MEMORY if is_bound_by_memory else _FROM_OUTER_CACHE
-    count = min(most_copies, math.ceil(cold_bytes / 4 / math.prod(problem.weight)))
-    weights = [torch.full(problem.weight, 0.01) for _ in range(count)]
+    count = min(most_copies, math.ceil(cold_bytes / problem.dtype.itemsize / math.prod(problem.weight)))
+    weights = [torch.full(problem.weight, 0.01, dtype=problem.dtype) for _ in range(count)]
     found = _linear_candidates(problem, x) if x.dim() == 2 else _conv_candidates(problem, x)
     return {name: list(map(candidate, weights)) for name, candidate in found.items()}
 
@@ -128,6 +139,8 @@ def _linear_candidates(problem: Problem, x: Tensor) -> dict[str, Candidate]:
         ONEDNN_TRANSPOSED: lambda w: onednn(w.t().contiguous().t()),
         ONEDNN_PACKED: lambda w: onednn(pack_linear(w, rows, problem.is_dynamic)),
     }
+    if problem.dtype != torch.float32:  # a file with oneDNN's narrow ops would raise on processors that lack them
+        return {name: found[name] for name in (ATEN, ONEDNN_PACKED)}
     if torch.backends.mkl.is_available() and not problem.is_dynamic:
         found[MKL_PACKED] = lambda w: partial(mkl._mkl_linear.default, x, *pack_for_mkl(w, rows), None, rows)
     return found

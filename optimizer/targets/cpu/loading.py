@@ -96,8 +96,10 @@ def packing_callees(packings: dict[Node, list[Packing]]) -> dict[Node, Any]:
 def _planned_kernel(node: Node) -> str | None:
     """The kernel that was chosen for an `aten.linear`, if this build of torch has it."""
     planned = node.meta.get("custom", {}).get(AT_LOAD) if node.target is aten.linear.default else None
-    has_it = torch.backends.mkldnn.is_available() and (
-        planned != kernels.MKL_PACKED or torch.backends.mkl.is_available()
+    has_it = (
+        planned
+        and kernels.has_onednn(dtype(node))
+        and (planned != kernels.MKL_PACKED or torch.backends.mkl.is_available())
     )
     return planned if has_it else None
 

@@ -53,6 +53,13 @@ def is_lowerable(layer: Layer) -> bool:
     return not layer.kernel or (fits and layer.axis == 1 and is_static(geometry.stride))
 
 
+def _has_choice(layer: Layer) -> bool:
+    """A linear layer in half precision stays ATen's in the file, and may be packed at load."""
+    if dtype(layer.node) == torch.float32 or layer.kernel:
+        return is_lowerable(layer)
+    return kernels.has_onednn(dtype(layer.node)) and 0 not in example_shape(layer.node)
+
+
 def as_2d(geometry: Geometry) -> Geometry:
     if len(geometry.stride) != 1:
         return geometry
@@ -75,7 +82,10 @@ def problems_of(layer: Layer, channels: int | None = None) -> list[Problem]:
     rows = [min(math.prod(sizes[:-1]), _MOST_ROWS), *(_DYNAMIC_ROWS if is_dynamic else ())]
     weight, is_transposed = (channels or weight[0], weight[1]), not is_contiguous(fake(layer.weight))
     rows = [max(1, min(count, 4 * _MOST_MULTIPLICATIONS // math.prod(weight))) for count in rows]
-    return [Problem((count, weight[1]), weight, Geometry(), is_dynamic, is_transposed) for count in dict.fromkeys(rows)]
+    return [
+        Problem((count, weight[1]), weight, Geometry(), is_dynamic, is_transposed, dtype(layer.node))
+        for count in dict.fromkeys(rows)
+    ]
 
 
 def _choose(tuner: Tuner, problems: list[Problem]) -> _Choice:
@@ -116,7 +126,7 @@ def merging_rule(tuner: Tuner) -> Rule:
         if declined.get(node) == len(operand(node).users):
             return None
         layers = siblings.mergeable(g, node)
-        if not layers or not is_lowerable(layers[0]):
+        if not layers or not _has_choice(layers[0]):
             return siblings.merged(g, layers) if layers else None
 
         def microseconds(channels: int) -> float:
@@ -152,7 +162,7 @@ class Lowering:
 
     def _lower(self, g: Rewriter, node: Node) -> Replacement:
         layer = read_layer(g, node)
-        if layer is None or not is_lowerable(layer):
+        if layer is None or not _has_choice(layer):
             return None
         if layer.kernel and is_contiguous(fake(layer.input)) and all(map(ops.loses_precision_by_layout, node.users)):
             raise Refusal("its result would be converted straight back from channels-last")

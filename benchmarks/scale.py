@@ -1,6 +1,7 @@
 """Times each step on graphs of growing size, and prints a Markdown table of microseconds for each node."""
 
 import argparse
+import gc
 import tempfile
 import time
 from collections.abc import Callable
@@ -117,6 +118,7 @@ def main() -> None:
                 write_chain(block(), nodes, source)
                 cells = []
                 for step in steps(source).values():
+                    gc.collect()  # of what the step before left
                     start = time.perf_counter()
                     step()
                     cells.append(f"{(time.perf_counter() - start) / nodes * 1e6:,.0f}")

@@ -16,6 +16,7 @@ from typing import IO, Any
 from frostfold.archive import layout, limits, mistaken, screening
 from frostfold.archive.mapping import map_spans
 from frostfold.errors import UnusableInput, first_line, using_scratch_space
+from frostfold.garbage import collector_paused
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, struct.error, NotImplementedError, RuntimeError, OSError)
@@ -165,7 +166,7 @@ class Archive:
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
     """Whatever goes wrong while the archive is being read is reported as a fault of the file."""
-    with ExitStack() as stack:
+    with collector_paused(), ExitStack() as stack:
         try:
             file = stack.enter_context(path.open("rb"))
         except OSError as error:

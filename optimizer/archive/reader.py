@@ -16,7 +16,6 @@ from frostfold.archive.container import Archive, open_archive
 from frostfold.archive.pickles import NeedsTrust, PickledObject
 from frostfold.archive.raw import RawWeights
 from frostfold.errors import UnusableInput
-from frostfold.garbage import collector_paused
 from frostfold.nodes import fake
 from frostfold.passes.subclasses import make_weights_plain
 from frostfold.program import Program
@@ -25,7 +24,6 @@ from frostfold.tensors import is_plain, view_of, without_repeats
 Hold = Callable[[Tensor], Tensor]
 
 
-@collector_paused()
 def read(path: Path, *, trust_pickle: bool = False, hold: Hold = lambda copy: copy) -> Program:
     """Weights for which the file holds no data come back as meta tensors. `hold` gets those that had to be copied."""
     with open_archive(path) as archive, ThreadPoolExecutor(1) as background:

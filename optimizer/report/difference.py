@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from frostfold.archive.container import open_archive
 from frostfold.archive.layout import Payload
 from frostfold.archive.raw import RawWeights
+from frostfold.garbage import collector_paused
 from frostfold.options import StrPath
 from frostfold.report.alignment import hunks
 from frostfold.report.digest import size_range
@@ -30,6 +31,7 @@ class _Side:
     values: dict[str, NDArray[np.uint8]]
 
 
+@collector_paused()
 def diff(a: StrPath, b: StrPath) -> Difference:
     """Compare signatures, graphs and weights. Weights are matched by name and compared bit for bit."""
     old, new = _open(Path(a)), _open(Path(b))

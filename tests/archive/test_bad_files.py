@@ -31,13 +31,18 @@ def only_compiled_code(path):
     add(path, "data/aotinductor/model/model.so", b"\x7fELF")
 
 
+def torchscript(path):
+    """By hand, since the newest torch cannot write one."""
+    torch.save({}, path)
+    add(path, "constants.pkl", b"")
+
+
 def zipped_whole(path):
     content = path.read_bytes()
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("model.pt2", content)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -47,7 +52,7 @@ def zipped_whole(path):
         (lambda path: path.write_text(LFS_POINTER), "git lfs pull"),
         (lambda path: path.write_bytes(b"\x08\x09\x12\x07pytorch"), "ONNX"),
         (lambda path: torch.save({"w": randn(1)}, path), "checkpoint"),
-        (lambda path: torch.jit.save(torch.jit.trace(nn.ReLU(), randn(1)), path), "TorchScript"),
+        (torchscript, "TorchScript"),
         (lambda path: save_file({"w": randn(1)}, path), "safetensors file"),
         (only_compiled_code, "AOTInductor"),
         (zipped_whole, "Unzip it"),

@@ -115,6 +115,7 @@ def main() -> None:
         print(f"| Graph | Nodes | {' | '.join(steps(source))} |\n|---{'|--:' * (len(steps(source)) + 1)}|")
         for kind, block in KINDS.items():
             for nodes in arguments.sizes:
+                torch.manual_seed(0)  # some weights make a long chain chaotic, and verification then searches in vain
                 write_chain(block(), nodes, source)
                 cells = []
                 for step in steps(source).values():

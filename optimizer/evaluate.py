@@ -22,9 +22,7 @@ def require_device(name: str) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UnusableInput(f"Cannot use {name}: torch sees {torch.cuda.device_count()} CUDA devices on this machine.")
-    if device.type not in ("cpu", "cuda") and device.type != getattr(
-        torch.accelerator.current_accelerator(), "type", None
-    ):
+    if device.type not in ("cpu", "cuda") and not str(torch.accelerator.current_accelerator()).startswith(device.type):
         raise UnusableInput(f"Cannot use {name}: this machine has no such device.")
     return device
 
@@ -58,8 +56,7 @@ class Evaluator:
     def blocks(self, node: Node) -> Iterator[torch.Tensor]:
         """The value in pieces, for a caller that only looks it through."""
         value = next(self._stream([node]))
-        with full_precision(self.device):
-            yield from value.blocks() if isinstance(value, Pending) else [value]
+        return value.blocks() if isinstance(value, Pending) else iter([value])
 
     def stream(self, wanted: Sequence[Node]) -> Iterator[torch.Tensor]:
         return map(self._on_cpu, self._stream(wanted))

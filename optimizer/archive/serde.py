@@ -76,7 +76,7 @@ def decode(document: Any, *, in_place: bool = False) -> Program:
 
 
 def _deserialize(stored: Any, ranges: dict[str, Any]) -> tuple[Any, GraphModule]:
-    """Torch's result, and the graph. The deserializer is adjusted only to spare it repeated or needless work."""
+    """Torch's result, and the graph. Most adjustments spare the deserializer repeated or needless work."""
     reader: Any = torch_serde.GraphModuleDeserializer()
     # Layers repeat, and so do their shapes and stack traces.
     parse_meta = _remembering(parser(schema.TensorMeta), repr)
@@ -207,9 +207,7 @@ def _require_ops(graph: Any) -> None:
         if op is not None:
             raise Suspicious(f"the op {target!r}")
         if namespace in ("aten", "higher_order", "mkldnn"):
-            raise UnusableInput(
-                f"The program uses {target[10:]}, which torch {torch.__version__} lacks. Upgrade torch."
-            )
+            raise UnusableInput(f"The program uses {target}, which torch {torch.__version__} lacks. Upgrade torch.")
         raise UnusableInput(
             f"The program uses the custom op {namespace}::{name}. Pass --import with the module that registers it."
         )

@@ -90,11 +90,10 @@ def _value(node: Node, wrappers: dict[Node, Any], values: dict[Node, Any]) -> An
 def _plain(name: str, value: Any) -> Tensor:
     if isinstance(value, FakeTensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    hooks = (getattr(type(value), hook, None) for hook in ("__torch_function__", "__torch_dispatch__"))
-    if type(value) is not Tensor and all(
-        getattr(hook, "__module__", None) in ("torch._tensor", None) for hook in hooks
-    ):
-        value = value.as_subclass(Tensor)
+    classes = (kind for kind in type(value).__mro__ if kind not in torch.nn.Parameter.__mro__)
+    overrides = {name for kind in classes for name in vars(kind)}
+    if overrides and overrides.isdisjoint(("__torch_function__", "__torch_dispatch__")):
+        value = value.as_subclass(Tensor)  # a subclass in name only
     if not is_plain(value):
         raise UnusableInput(f"Weight '{name}' is not made of dense tensors, which is all that frostfold can store.")
     # Neither file format has a place for the lazy conjugate and negative bits.

@@ -100,6 +100,26 @@ def test_ops_that_get_a_subclass_whole_are_followed_into_it(body, is_nested):
     optimized(model, *calls[0], dynamic=[{0: Dim("n")}], calls=calls, trust_pickle=True)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+class Intercepting(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_a_subclass_without_parts_is_a_plain_tensor_unless_it_changes_what_ops_do():
+    model, x = Model(lambda m, x: x * m.w.exp(), w=randn(3)), randn(3)
+    program = export(model, x)
+    program.state_dict["w"] = model.w.as_subclass(Tagged)
+    assert_behaves_like(model, frostfold.optimize(program).program.module(), [(x,)])
+    program.state_dict["w"] = model.w.as_subclass(Intercepting)
+    with pytest.raises(frostfold.UnusableInput, match="not made of dense tensors"):
+        frostfold.optimize(program)
+
+
 def scaled():
     return Scaled(torch.randint(-9, 9, (4, 4), dtype=torch.int8), torch.tensor(0.5))
 

@@ -33,12 +33,13 @@ readme: .venv/.dev
 
 PROGRAMS ?= 20000
 fuzz: .venv/.dev
-	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py tests/archive/test_mutated_files.py
+	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py tests/files/test_mutated_files.py
 
 lint: .venv/.dev build/packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(IN_PLACE) $(BIN)/lint-imports --no-cache
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only .

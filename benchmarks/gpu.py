@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import frostfold
-from frostfold.placement import finishing
-from frostfold.timing import interleave
+from frostfold.api.bench import interleave
+from frostfold.graph.devices import finishing
 from frostfold.verification.compare import error
 from sample_models import Sample, build
 

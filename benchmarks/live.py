@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import frostfold
-from frostfold.timing import interleave
+from frostfold.api.bench import interleave
 from sample_models import build
 
 

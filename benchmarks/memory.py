@@ -16,11 +16,11 @@ from torch.fx import Node
 
 import frostfold
 from benchmarks import processes
-from frostfold.archive import serde, writer
-from frostfold.archive.container import open_archive
-from frostfold.exported import from_exported
-from frostfold.nodes import dtype, shape
-from frostfold.sizes import GIB
+from frostfold.common.sizes import GIB
+from frostfold.files.container import open_archive
+from frostfold.graph.nodes import dtype, shape
+from frostfold.serialization import serde, writer
+from frostfold.serialization.exported import from_exported
 from sample_models.full_size import DecoderBlock
 
 #: Whether each weight is scaled in the graph, and the options.

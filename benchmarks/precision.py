@@ -19,7 +19,7 @@ import frostfold
 from benchmarks.contestants import NINE, Entry, onnxruntime_on, openvino_on
 from benchmarks.race import PAUSE
 from benchmarks.real_inputs import Inputs, real_inputs
-from frostfold.timing import interleave
+from frostfold.api.bench import interleave
 from frostfold.verification.compare import relative_error
 
 _BASELINE = "ONNX Runtime fp32"

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.contestants import LABELS, NINE, Entry, Run
-from frostfold.timing import interleave
+from frostfold.api.bench import interleave
 from frostfold.verification.compare import error
 
 _WRONG = 2e-3

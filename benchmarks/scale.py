@@ -14,10 +14,10 @@ from torch.export import Dim
 from torch.fx import Graph, Node
 
 import frostfold
-from frostfold.archive import serde, writer
-from frostfold.exported import from_exported
-from frostfold.nodes import results
-from frostfold.program import Uncompiled
+from frostfold.graph.nodes import results
+from frostfold.graph.program import Uncompiled
+from frostfold.serialization import serde, writer
+from frostfold.serialization.exported import from_exported
 
 
 class Layers(nn.Module):

@@ -6,7 +6,10 @@ Torch is imported on first use, so that `frostfold --help` and plain `inspect` d
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from frostfold.errors import FrostfoldError, InputRejected, UnusableInput, VerificationFailed
+from frostfold.api.inspect import inspect
+from frostfold.common.errors import FrostfoldError, InputRejected, UnusableInput, VerificationFailed
+from frostfold.common.sizes import format_size
+from frostfold.common.version import VERSION as __version__
 from frostfold.report import digest, recipes
 from frostfold.report.files import write_report
 from frostfold.report.records import (
@@ -26,34 +29,40 @@ from frostfold.report.records import (
     Verification,
     to_json,
 )
-from frostfold.report.summary import summarize_file as inspect
-from frostfold.sizes import format_size
-from frostfold.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from frostfold.api import Result, optimize, preview, verify
-    from frostfold.explain import why
-    from frostfold.freezing import FrozenModule, freeze
-    from frostfold.fusion.api import fuse
-    from frostfold.gates import check
-    from frostfold.halves import Halves, split
-    from frostfold.precision.steps import Observed, calibrate, convert, observe
-    from frostfold.report.difference import diff
-    from frostfold.runtime.module import load
-    from frostfold.timing import bench
+    from frostfold.api.bench import bench
+    from frostfold.api.calibrate import Observed, calibrate, convert, observe
+    from frostfold.api.check import check
+    from frostfold.api.diff import diff
+    from frostfold.api.freeze import FrozenModule, freeze
+    from frostfold.api.fuse import fuse
+    from frostfold.api.load import load
+    from frostfold.api.optimize import Result, optimize
+    from frostfold.api.preview import preview
+    from frostfold.api.split import Halves, split
+    from frostfold.api.verify import verify
+    from frostfold.api.why import why
 
-_HOMES = dict.fromkeys(("Result", "optimize", "preview", "verify"), "api") | {
-    **dict.fromkeys(("Observed", "observe", "calibrate", "convert"), "precision.steps"),
-    "load": "runtime.module",
-    "bench": "timing",
-    "check": "gates",
-    "diff": "report.difference",
-    "why": "explain",
-    "split": "halves",
-    "Halves": "halves",
-    "freeze": "freezing",
-    "FrozenModule": "freezing",
-    "fuse": "fusion.api",
+_HOMES = {
+    "bench": "bench",
+    "Observed": "calibrate",
+    "calibrate": "calibrate",
+    "convert": "calibrate",
+    "observe": "calibrate",
+    "check": "check",
+    "diff": "diff",
+    "FrozenModule": "freeze",
+    "freeze": "freeze",
+    "fuse": "fuse",
+    "load": "load",
+    "Result": "optimize",
+    "optimize": "optimize",
+    "preview": "preview",
+    "Halves": "split",
+    "split": "split",
+    "verify": "verify",
+    "why": "why",
 }
 
 __all__ = [
@@ -106,4 +115,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'frostfold' has no attribute '{name}'")
-    return getattr(import_module(f"frostfold.{_HOMES[name]}"), name)
+    return getattr(import_module(f"frostfold.api.{_HOMES[name]}"), name)

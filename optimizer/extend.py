@@ -1,12 +1,12 @@
 """All that it takes to write a rule or a backend. frostfold's own are written with the same."""
 
-from frostfold.fusion.backends import Backend, register_backend
-from frostfold.nodes import arguments, aten, dtype, operand, rank, shape
-from frostfold.rewrite import build
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Refusal, Replacement, Rule, rule
-from frostfold.rules.affine import read_affine
-from frostfold.rules.layers import read_layer
+from frostfold.graph.nodes import arguments, aten, dtype, operand, rank, shape
+from frostfold.rewriting import build
+from frostfold.rewriting.matchers.affine import read_affine
+from frostfold.rewriting.matchers.layers import read_layer
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Refusal, Replacement, Rule, rule
+from frostfold.runtime.groups import Backend, register_backend
 
 __all__ = [
     "Backend",

@@ -1,6 +1,6 @@
 """Writes one small file of each stored format: `python -m tests.stored_files FOLDER`.
 
-`tests/archive/released/` holds archives of such folders, which later releases must open. So the model must not change.
+`tests/files/released/` holds archives of such folders, which later releases must open. So the model must not change.
 """
 
 import sys

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from frostfold.planning import RULE_NAMES
+from frostfold.pipeline.planning import RULE_NAMES
 
 DOCS = Path(__file__).parents[1] / "docs"
 

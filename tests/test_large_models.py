@@ -9,9 +9,10 @@ from torch import nn
 
 import frostfold
 from benchmarks import scale
-from frostfold import blocks, scratch
-from frostfold.archive import mapping, uncached
-from frostfold.precision import study
+from frostfold.files import mapping, uncached
+from frostfold.folding import blocks
+from frostfold.graph import scratch
+from frostfold.precision import sensitivity
 from frostfold.verification import runner
 from tests.support import Model, assert_behaves_like, batch_norm, conv, cube, optimized, parameter, randn, save
 
@@ -19,7 +20,7 @@ from tests.support import Model, assert_behaves_like, batch_norm, conv, cube, op
 @pytest.fixture
 def as_if_large(monkeypatch):
     lowered = [(scratch, "ALLOWANCE"), (scratch, "_SMALLEST_FILE"), (runner, "PACKED_ALLOWANCE")]
-    for module, name in (*lowered, (study, "PACKED_ALLOWANCE"), (mapping, "_WINDOW")):
+    for module, name in (*lowered, (sensitivity, "PACKED_ALLOWANCE"), (mapping, "_WINDOW")):
         monkeypatch.setattr(module, name, 1)
     monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 8)
     monkeypatch.setattr(uncached, "_STRETCH", 1000)

@@ -8,8 +8,8 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects, is_kept
-from frostfold.nodes import dtype, fake, is_getitem, is_tensor, operand, rank, symbols
-from frostfold.program import Program
+from frostfold.graph.nodes import dtype, fake, is_getitem, is_tensor, operand, rank, symbols
+from frostfold.graph.program import Program
 
 _UNPACKING = ops.named("bitwise_right_shift __rshift__ bitwise_left_shift __lshift__ bitwise_and __and__")
 

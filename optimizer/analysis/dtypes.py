@@ -5,8 +5,8 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.nodes import arguments, aten, dtype, fake, is_tensor, operand, packet
-from frostfold.program import Program
+from frostfold.graph.nodes import arguments, aten, dtype, fake, is_tensor, operand, packet
+from frostfold.graph.program import Program
 
 # These raise unless all of their tensors have one dtype.
 _ONE_DTYPE = ops.named("linear addmm mm bmm matmul conv1d conv2d conv3d convolution")

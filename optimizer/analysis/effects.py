@@ -6,9 +6,9 @@ from torch.fx import Graph, Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.shapes import doubtful_shapes
-from frostfold.nodes import ancestors, away_device, fake, is_tensor, nodes_in, results, symbols
-from frostfold.program import Program
-from frostfold.tensors import by_storage
+from frostfold.graph.nodes import ancestors, away_device, fake, is_tensor, nodes_in, results, symbols
+from frostfold.graph.program import Program
+from frostfold.graph.tensors import by_storage
 
 KEPT = "frostfold_kept"
 

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from frostfold.analysis import ops
-from frostfold.nodes import arguments, aten, dtype, fake, is_getitem, is_static, is_tensor, operand, packet, shape
+from frostfold.graph.nodes import arguments, aten, dtype, fake, is_getitem, is_static, is_tensor, operand, packet, shape
 
 # These give finite results for finite arguments.
 _SAFE = frozenset(

@@ -14,7 +14,7 @@ from torch.export.graph_signature import CustomObjArgument
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from frostfold.nodes import (
+from frostfold.graph.nodes import (
     ancestors,
     arguments,
     aten,
@@ -31,7 +31,7 @@ from frostfold.nodes import (
     subgraphs,
     walk,
 )
-from frostfold.tensors import share_storage
+from frostfold.graph.tensors import share_storage
 
 
 def named(names: str) -> frozenset[Any]:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from frostfold.nodes import arguments, aten, expression, fake, is_static, operand, packet, shape, symbols
-from frostfold.program import Program
+from frostfold.graph.nodes import arguments, aten, expression, fake, is_static, operand, packet, shape, symbols
+from frostfold.graph.program import Program
 
 _SETS_RANK = (aten.view, aten.reshape, aten._unsafe_view)
 

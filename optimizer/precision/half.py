@@ -7,12 +7,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from frostfold.analysis import ops
-from frostfold.nodes import arguments, aten, dtype, is_tensor, operand
+from frostfold.graph.nodes import arguments, aten, dtype, is_tensor, operand
 from frostfold.precision import sites
-from frostfold.rewrite import build
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Replacement, rule
-from frostfold.rules.layers import Layer
+from frostfold.rewriting import build
+from frostfold.rewriting.matchers.layers import Layer
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Replacement, rule
 
 NAME = "cancel-casts"
 # Every other op stays in fp32: norms, softmax, attention, reductions, exponentials.

@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 import torch
 from torch.fx import Node
 
-from frostfold.nodes import arguments, aten, dtype, operand, rank
+from frostfold.graph.nodes import arguments, aten, dtype, operand, rank
+from frostfold.graph.program import Program
 from frostfold.precision import sites
 from frostfold.precision.schemes import Scheme, quantize_layer, round_rows
-from frostfold.program import Program
-from frostfold.rewrite import build
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rules.affine import read_affine
-from frostfold.rules.layers import Layer
+from frostfold.rewriting import build
+from frostfold.rewriting.matchers.affine import read_affine
+from frostfold.rewriting.matchers.layers import Layer
+from frostfold.rewriting.rewriter import Rewriter
 
 _NOT_FINITE = "the weight is not finite"
 _FOLDS_INTO = (aten.layer_norm, aten.rms_norm, aten.mul)

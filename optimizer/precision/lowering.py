@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from frostfold import rules
-from frostfold.errors import UnusableInput
-from frostfold.nodes import aten, module_path, restore_order, shape
-from frostfold.options import Options
+from frostfold.common.errors import UnusableInput
+from frostfold.common.options import Options
+from frostfold.graph.nodes import aten, module_path, restore_order, shape
+from frostfold.graph.program import Program
+from frostfold.graph.sample_inputs import Case, InputMaker
 from frostfold.precision import half, int8, search, sites
 from frostfold.precision.observers import OBSERVERS
+from frostfold.precision.sensitivity import Study, Watch
 from frostfold.precision.sites import FP32, HALVES, INT8
-from frostfold.precision.study import Study, Watch
-from frostfold.program import Program
 from frostfold.report.records import LayerPrecision, Precision
-from frostfold.rewrite.driver import run_to_fixed_point
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Refusal, Replacement, Rule
-from frostfold.rules.layers import LAYERS, read_layer
+from frostfold.rewriting import rules
+from frostfold.rewriting.driver import run_to_fixed_point
+from frostfold.rewriting.matchers.layers import LAYERS, read_layer
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Refusal, Replacement, Rule
 from frostfold.targets import cpu, cuda
-from frostfold.verification.inputs import Case, InputMaker
 
 NAMES = (sites.NAME, half.NAME)
 # The share of the budget that `auto` fills on the calibration inputs. The rest is for inputs that it has not seen.

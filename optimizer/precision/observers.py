@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from frostfold.precision.kernels import TOP, Levels, step_for
+from frostfold.runtime.onednn.low_precision import TOP, Levels, step_for
 
 _ROWS_PER_CALL, _MOST_CALLS = 32, 16
 _EXTREMES = 2048

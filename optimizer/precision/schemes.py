@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frostfold.blocks import BLOCK_ELEMENTS
-from frostfold.nodes import aten
-from frostfold.precision.kernels import TOP, Levels
+from frostfold.folding.blocks import BLOCK_ELEMENTS
+from frostfold.graph.nodes import aten
 from frostfold.precision.observers import MinMax
+from frostfold.runtime.onednn.low_precision import TOP, Levels
 
 #: Runs an op or adds it to a graph, so that what is measured is what is built.
 Call = Callable[..., Any]

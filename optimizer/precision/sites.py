@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from frostfold.nodes import aten, dtype, example_shape, fake, is_static, rank, shape
-from frostfold.precision.kernels import Shapes
-from frostfold.rewrite.layouts import is_channels_last
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rules.layers import Layer, read_layer
-from frostfold.targets.cpu.kernels import conv_arguments
+from frostfold.analysis.layouts import is_channels_last
+from frostfold.graph.marks import MARK
+from frostfold.graph.nodes import aten, dtype, example_shape, fake, is_static, rank, shape
+from frostfold.rewriting.matchers.layers import Layer, read_layer
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.runtime.onednn.kernels import conv_arguments
+from frostfold.runtime.onednn.low_precision import Shapes
 from frostfold.targets.cpu.lowering import as_2d, is_lowerable
 
 NAME = "precision"
-#: In a layer's custom metadata: `frostfold.load` may give it a low-precision kernel. For int8, this holds its levels.
-MARK = "frostfold_precision"
 FP32, BF16, INT8 = "fp32", "bf16", "int8"
 HALVES = {BF16: torch.bfloat16, "fp16": torch.float16}
 

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frostfold.nodes import fake
-from frostfold.precision import kernels, sites
-from frostfold.precision.kernels import Levels, Shapes
+from frostfold.analysis.layouts import is_contiguous
+from frostfold.common.sizes import MIB
+from frostfold.graph.nodes import fake
+from frostfold.graph.scratch import Scratch
+from frostfold.precision import sites
 from frostfold.precision.schemes import Scheme
 from frostfold.precision.sites import BF16, FP32, INT8
-from frostfold.rewrite.layouts import is_contiguous
-from frostfold.rules.layers import Layer
-from frostfold.scratch import Scratch
-from frostfold.sizes import MIB
-from frostfold.targets.cpu.kernels import PLAIN
+from frostfold.rewriting.matchers.layers import Layer
+from frostfold.runtime.onednn import low_precision
+from frostfold.runtime.onednn.kernels import PLAIN
+from frostfold.runtime.onednn.low_precision import Levels, Shapes
 from frostfold.targets.cpu.lowering import problems_of
 from frostfold.targets.tuning import Timings, Tuner
 
@@ -37,20 +38,20 @@ def versions(
         weight, whole, scales = (value.unsqueeze(2) for value in (weight, whole, scales))
     keeps_layout = not is_contiguous(fake(layer.node))
 
-    def run(kernel: kernels.Kernel, bias: Tensor | None, x: Tensor) -> Tensor:
+    def run(kernel: low_precision.Kernel, bias: Tensor | None, x: Tensor) -> Tensor:
         result = kernel(x.unsqueeze(2) if is_1d else x, None, bias, *shapes.conv, *PLAIN)
         result = result.squeeze(2) if is_1d else result
         return result if keeps_layout else result.contiguous()
 
-    def version(make: Callable[[], kernels.Kernel], bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        return partial(run, kernels.made(make, at_each_call=scratch is not None), bias)
+    def version(make: Callable[[], low_precision.Kernel], bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        return partial(run, low_precision.made(make, at_each_call=scratch is not None), bias)
 
     bias = bias if bias is None else bias.contiguous()
-    half = torch.bfloat16 if kernels.is_native(torch.bfloat16) else torch.float32
-    quantized = version(partial(kernels.int8, whole, scales, scheme.levels, shapes), corrected)
+    half = torch.bfloat16 if low_precision.is_native(torch.bfloat16) else torch.float32
+    quantized = version(partial(low_precision.int8, whole, scales, scheme.levels, shapes), corrected)
     return {
-        FP32: version(partial(kernels.floating, weight, shapes, packs=bool(shapes.conv)), bias),
-        BF16: version(lambda: kernels.floating(weight.bfloat16().to(half), shapes, packs=not scratch), bias),
+        FP32: version(partial(low_precision.floating, weight, shapes, packs=bool(shapes.conv)), bias),
+        BF16: version(lambda: low_precision.floating(weight.bfloat16().to(half), shapes, packs=not scratch), bias),
         INT8: lambda x: quantized(scheme.smoothed(x)),
     }
 
@@ -60,7 +61,7 @@ def microseconds(tuner: Tuner, layer: Layer, scheme: Scheme) -> Timings:
     problem, whole = problems_of(layer)[0], sites.shapes_of(layer)
     shapes = replace(whole, input=problem.input)
     levels = Levels(min(scheme.levels.zero, 1), *[1.0] * 2 * bool(scheme.levels.step))
-    native = [name for name, dtype in ((BF16, torch.bfloat16), (INT8, torch.int8)) if kernels.is_native(dtype)]
+    native = [name for name, dtype in ((BF16, torch.bfloat16), (INT8, torch.int8)) if low_precision.is_native(dtype)]
     set_up = partial(_calls_to_time, shapes, problem.part.weight, levels, native)
     timings = problem.from_part(tuner.measure(f"precisions {native} {shapes} {problem.part.weight} {levels}", set_up))
     # A large input is timed on a part.
@@ -73,11 +74,11 @@ def _calls_to_time(
     x, weight, bias = torch.ones(shapes.input), torch.ones(sizes), torch.ones(sizes[0])
     x = x.contiguous(memory_format=torch.channels_last) if shapes.conv else x
     scales = bias.reshape(-1, *(1 for _ in sizes[1:]))
-    makers: dict[str, tuple[Callable[[], kernels.Kernel], Tensor]] = {
-        FP32: (lambda: kernels.floating(weight, shapes), x),
+    makers: dict[str, tuple[Callable[[], low_precision.Kernel], Tensor]] = {
+        FP32: (lambda: low_precision.floating(weight, shapes), x),
         # Between convs the casts cancel. Between linear layers there is usually a norm.
-        BF16: (lambda: kernels.floating(weight.bfloat16(), shapes), x.bfloat16() if shapes.conv else x),
-        INT8: (lambda: kernels.int8(weight.to(torch.int8), scales, levels, shapes), x),
+        BF16: (lambda: low_precision.floating(weight.bfloat16(), shapes), x.bfloat16() if shapes.conv else x),
+        INT8: (lambda: low_precision.int8(weight.to(torch.int8), scales, levels, shapes), x),
     }
     copies = range(min(_MOST_COPIES, math.ceil(_COLD_BYTES / weight.nbytes)))
     return {

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from frostfold.common.sizes import format_flops, format_size
 from frostfold.report.advice import REASONS, cure_for_refusal
 from frostfold.report.records import Cost, FoldedValue, LayerPrecision, Report, Summary, Verification
-from frostfold.sizes import format_flops, format_size
 
 _Item = TypeVar("_Item")
 _MOST_MODULES = 12

@@ -4,8 +4,8 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from frostfold.errors import UnusableInput
-from frostfold.options import StrPath
+from frostfold.common.errors import UnusableInput
+from frostfold.common.options import StrPath
 from frostfold.report.records import Report
 
 _SUFFIXES = (".json", ".md", ".html")
@@ -25,7 +25,7 @@ def require_report_path(path: StrPath) -> None:
 
 def write_report(report: Report, path: StrPath, title: str | None = None) -> None:
     """Reports get passed around, so they name files without their folders."""
-    from frostfold.archive.staging import staged_files
+    from frostfold.files.staging import staged_files
     from frostfold.report.pages import render
 
     require_report_path(path)

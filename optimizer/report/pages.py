@@ -6,11 +6,11 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from frostfold.common.sizes import format_size
+from frostfold.common.version import VERSION
 from frostfold.report import digest, recipes
 from frostfold.report.drawing import draw
 from frostfold.report.records import Report
-from frostfold.sizes import format_size
-from frostfold.version import VERSION
 
 # With `@` and `#` left alone, GitHub would notify people and link issues.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~!$@#]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")

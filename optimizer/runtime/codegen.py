@@ -9,8 +9,8 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
-from frostfold.nodes import aten, nodes_in, subgraph
-from frostfold.program import copy_module
+from frostfold.graph.nodes import aten, nodes_in, subgraph
+from frostfold.graph.program import copy_module
 
 _functional: Any = torch._C._nn
 # Torch's hand-written bindings parse arguments in half the time that `torch.ops` needs. These mean the same.

@@ -11,15 +11,15 @@ from torch.utils._pytree import tree_unflatten
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import volatile_values
-from frostfold.fusion.backends import callees_of_groups
-from frostfold.nodes import fake, is_tensor
-from frostfold.precision.kernels import made
-from frostfold.precision.loading import install_kernels
-from frostfold.program import Program
-from frostfold.runtime.calling import Calling
+from frostfold.graph.calling import Calling
+from frostfold.graph.nodes import fake, is_tensor
+from frostfold.graph.program import Program
 from frostfold.runtime.codegen import Function, compile_graph
-from frostfold.targets.cpu import loading
-from frostfold.targets.cuda.replay import Replay, can_replay, is_on_gpu
+from frostfold.runtime.cuda_graph import Replay, can_replay, is_on_gpu
+from frostfold.runtime.groups import callees_of_groups
+from frostfold.runtime.onednn import packing
+from frostfold.runtime.onednn.low_precision import made
+from frostfold.runtime.onednn.marked_layers import install_kernels
 
 
 def _unbound(*inputs: Any) -> list[Any]:
@@ -42,13 +42,13 @@ class Executable:
     def __init__(self, program: Program, *, frugal: bool = False) -> None:
         self._calling = Calling(program)
         kernels = install_kernels(program)
-        self._packings = loading.plan_packing(program)
+        self._packings = packing.plan_packing(program)
         self._output_count = len(program.user_outputs())
         callees = callees_of_groups(program.graph)
         callees |= {node: made(make, at_each_call=frugal) for node, make in kernels.items()}
-        self._pack = loading.pack_later if frugal else loading.pack
+        self._pack = packing.pack_later if frugal else packing.pack
         if frugal:
-            callees |= loading.packing_callees(self._packings)
+            callees |= packing.packing_callees(self._packings)
         self._careful = self._ordinary = compile_graph(program.graph, program.user_inputs, _outputs(program), callees)
         self._replayed_inputs = (
             list(map(fake, program.user_inputs)) if is_on_gpu(program) and can_replay(program) else []
@@ -56,8 +56,8 @@ class Executable:
         self._sound: set[Node] = set()
         self._watched: list[int] = []
         if self._packings or kernels:
-            loading.keep_freed_memory()
-            if loading.clamps_in(program):
+            packing.keep_freed_memory()
+            if packing.clamps_in(program):
                 self._fuse_clamps(program, callees)
         # Autograd's bookkeeping of views is half the cost of a small op. Custom ops and regions may rely on it.
         is_plain = not any(map(ops.is_opaque, program.graph.nodes))
@@ -66,9 +66,9 @@ class Executable:
 
     def _fuse_clamps(self, program: Program, callees: Mapping[Node, Any]) -> None:
         volatile = volatile_values(program)
-        sound = {node for node, tensor in program.tensors.items() if node not in volatile and loading.is_finite(tensor)}
+        sound = {node for node, tensor in program.tensors.items() if node not in volatile and packing.is_finite(tensor)}
         packed = [node for weight in sound for packing in self._packings.get(weight, ()) for node in packing[0]]
-        if loading.fuse_clamps(program, [*sound, *packed]):
+        if packing.fuse_clamps(program, [*sound, *packed]):
             self._ordinary = compile_graph(program.graph, program.user_inputs, _outputs(program), callees)
             self._sound = sound
             inputs = enumerate(program.user_inputs)
@@ -86,7 +86,7 @@ class Executable:
             values |= self._pack(tensor, self._packings.get(node, []))
             if not self.only_packs(node):
                 values[node] = tensor
-            if not is_first and node in self._sound and not loading.is_finite(tensor):
+            if not is_first and node in self._sound and not packing.is_finite(tensor):
                 not_finite.add(node)
         careful, ordinary = self._careful(values), self._ordinary(values)
         if self._replayed_inputs:
@@ -103,7 +103,7 @@ class Executable:
         bound, flat = self._bound, self._calling.flatten(args, kwargs)
         self._calling.check(flat)
         with torch.no_grad(), torch._C._DisableAutocast(), self._dispatch():
-            is_ordinary = all(loading.is_ordinary(flat[position]) for position in self._watched)
+            is_ordinary = all(packing.is_ordinary(flat[position]) for position in self._watched)
             values = (bound.ordinary if is_ordinary else bound.careful)(*flat)
             updates = values[self._output_count :]
             for target, value in zip(updates[::2], updates[1::2], strict=True):

@@ -1,22 +1,16 @@
 """The module that `frostfold.load` returns."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
 from frostfold.analysis.effects import volatile_values
-from frostfold.archive.reader import read
-from frostfold.checkpoint import require_data
-from frostfold.imports import import_modules
-from frostfold.nodes import byte_size
-from frostfold.options import StrPath
-from frostfold.placement import on_own_device
-from frostfold.program import Program
+from frostfold.graph.nodes import byte_size
+from frostfold.graph.program import Program
+from frostfold.graph.tensors import clone_together
 from frostfold.runtime.executable import Executable
-from frostfold.tensors import clone_together
 
 
 class InferenceModule(nn.Module):
@@ -67,9 +61,3 @@ class LoadedProgram(InferenceModule):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._executable(args, kwargs)
-
-
-def load(path: StrPath, *, imports: Any = (), trust_pickle: bool = False) -> nn.Module:
-    """Open any `.pt2` for inference, with its weights memory-mapped and packed for this machine."""
-    import_modules(imports)
-    return LoadedProgram(on_own_device(require_data(read(Path(path), trust_pickle=trust_pickle))))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from frostfold.nodes import arguments, aten, dtype, is_getitem, is_static, is_tensor, operand, rank, shape
-from frostfold.rewrite import build
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Replacement, rule
+from frostfold.graph.nodes import arguments, aten, dtype, is_getitem, is_static, is_tensor, operand, rank, shape
+from frostfold.rewriting import build
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Replacement, rule
 
 
 @rule("shared-mask", (aten.scaled_dot_product_attention,), exact=True)

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from frostfold import structures
 from frostfold.analysis import ops
-from frostfold.errors import InputRejected, first_line
-from frostfold.nodes import aten, dtype, is_tensor, operand, packet, rank, shape, walk
-from frostfold.options import StrPath
-from frostfold.placement import is_available
-from frostfold.precision.loading import marked_layers, unmarked
-from frostfold.program import Program
+from frostfold.common.errors import InputRejected, first_line
+from frostfold.common.options import StrPath
+from frostfold.graph import pytrees
+from frostfold.graph.devices import is_available
+from frostfold.graph.nodes import aten, dtype, is_tensor, operand, packet, rank, shape, walk
+from frostfold.graph.program import Program
+from frostfold.graph.sample_inputs import Case, InputMaker
+from frostfold.graph.tensors import share_storage
 from frostfold.report.records import Verification
-from frostfold.tensors import share_storage
+from frostfold.runtime.onednn.marked_layers import marked_layers, unmarked
 from frostfold.verification import compare
-from frostfold.verification.inputs import Case, InputMaker
 from frostfold.verification.runner import Runner
 
 # A tensor this small has no typical magnitude of its own, so its values from all calls are judged together.
@@ -87,7 +87,7 @@ def _require_same_interface(original: Program, candidate: Program) -> None:
     for part, kind in (("in_spec", "inputs"), ("out_spec", "outputs")):
         one, other = (getattr(program.interface, part) for program in (original, candidate))
         differ_as_text = isinstance(one, str) and isinstance(other, str) and one != other
-        if differ_as_text or structures.decode(one, builtin_only=True) != structures.decode(other, builtin_only=True):
+        if differ_as_text or pytrees.decode(one, builtin_only=True) != pytrees.decode(other, builtin_only=True):
             raise _Mismatch(f"the programs' {kind} are not nested or named alike")
 
 

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from frostfold.analysis.effects import volatile_values
-from frostfold.evaluate import full_precision
-from frostfold.nodes import byte_size, placeholders, results
-from frostfold.placement import inputs_on_own_device, on_own_device
-from frostfold.program import Program, copy_module
-from frostfold.runtime.calling import Calling
+from frostfold.graph.calling import Calling
+from frostfold.graph.devices import full_precision
+from frostfold.graph.nodes import byte_size, placeholders, results
+from frostfold.graph.program import Program, copy_module
+from frostfold.graph.scratch import PACKED_ALLOWANCE
+from frostfold.graph.tensors import clone_together
 from frostfold.runtime.module import LoadedProgram
-from frostfold.scratch import PACKED_ALLOWANCE
-from frostfold.tensors import clone_together
+from frostfold.serialization.placement import inputs_on_own_device, on_own_device
 
 
 class Runner:

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import frostfold
-from frostfold.evaluate import full_precision
-from frostfold.targets.cuda import replay
+from frostfold.graph.devices import full_precision
+from frostfold.runtime import cuda_graph
 from sample_models import Sample, build
 from sample_models.hub import Adapter
 from tests.support import Model, assert_close, export, randn
@@ -70,9 +70,9 @@ def test_the_result_runs_on_the_gpu(tmp_path, name, exported_on, target):
 
 
 def test_replays_from_several_threads_and_streams_keep_their_outputs(tmp_path, monkeypatch):
-    model, replays, between = adapters(2, 64).cuda(), [], replay.CudaGraph.between
+    model, replays, between = adapters(2, 64).cuda(), [], cuda_graph.CudaGraph.between
     frostfold.optimize(export(model, randn(1, 64).cuda()), tmp_path / "out.pt2", target="cuda")
-    monkeypatch.setattr(replay.CudaGraph, "between", lambda *args: replays.append(1) or between(*args))
+    monkeypatch.setattr(cuda_graph.CudaGraph, "between", lambda *args: replays.append(1) or between(*args))
     module, inputs = frostfold.load(tmp_path / "out.pt2"), randn(32, 1, 64).cuda()
     module(inputs[0])
     torch.cuda.synchronize()

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import frostfold
 from frostfold.precision.observers import Clipping, MinMax
-from frostfold.precision.study import Study
+from frostfold.precision.sensitivity import Study
 from frostfold.verification.compare import relative_error
 from tests.precision.models import error, mlp, precisions, tokens
 from tests.support import Model, export, randn, save

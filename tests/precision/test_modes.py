@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
-from frostfold.precision import kernels
+from frostfold.runtime.onednn import low_precision
 from tests.precision.models import KINDS, error, images, mlp, precisions, resnet, tokens
 from tests.support import Model, export, ops, randn, save, trained
 
@@ -43,7 +43,7 @@ def test_casts_between_neighbours_cancel_and_sensitive_ops_stay_wide(lowered):
     assert dtypes.items() >= {"layer_norm": torch.float32, "gelu": torch.bfloat16, "add": torch.float32}.items()
 
 
-@pytest.mark.skipif(not kernels.is_native(torch.int8), reason="this processor has no VNNI")
+@pytest.mark.skipif(not low_precision.is_native(torch.int8), reason="this processor has no VNNI")
 def test_load_runs_int8_kernels(lowered):
     loaded = lowered(resnet(), images, "int8", target="cpu")[2]
     with torch.autograd.profiler.profile(use_kineto=False) as profile:

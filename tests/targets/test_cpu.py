@@ -7,8 +7,8 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
+from frostfold.runtime.onednn import kernels
 from frostfold.targets import tuning
-from frostfold.targets.cpu import kernels
 from tests.support import Model, batch_norm, conv, cube, export, ops, optimized, parameter, randn, trained
 
 LINEAR, CONV = "mkldnn._linear_pointwise", "mkldnn._convolution_pointwise"

@@ -11,13 +11,14 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
-from frostfold import evaluate
-from frostfold.archive import serde
-from frostfold.archive.reader import read
-from frostfold.exported import from_exported
-from frostfold.nodes import fake, is_tensor
+from frostfold.folding import evaluate
+from frostfold.graph.nodes import fake, is_tensor
+from frostfold.runtime import cuda_graph
+from frostfold.serialization import serde
+from frostfold.serialization.exported import from_exported
+from frostfold.serialization.reader import read
 from frostfold.targets import cuda, tuning
-from frostfold.targets.cuda import convs, replay
+from frostfold.targets.cuda import convs
 from tests.support import Model, assert_close, batch_norm, conv, cube, export, randn, save
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these hold for a machine without a GPU")
@@ -159,7 +160,9 @@ def test_convs_take_the_layout_and_fusion_that_measured_fastest(tmp_path, preten
     ],
 )
 def test_what_may_be_replayed(body, dynamic, expected):
-    assert replay.can_replay(from_exported(export(Model(body, w=randn(3)), randn(2, 3), dynamic=dynamic))) == expected
+    assert (
+        cuda_graph.can_replay(from_exported(export(Model(body, w=randn(3)), randn(2, 3), dynamic=dynamic))) == expected
+    )
 
 
 class PretendGraph:
@@ -176,8 +179,8 @@ class PretendGraph:
 
 
 def test_a_replay_never_overwrites_earlier_outputs_nor_casts_an_input(monkeypatch):
-    monkeypatch.setattr(replay, "CudaGraph", PretendGraph)
-    run, inputs = replay.Replay(lambda x, k: [x * k], [randn(3), 2]), [randn(3), randn(3), randn(3).double()]
+    monkeypatch.setattr(cuda_graph, "CudaGraph", PretendGraph)
+    run, inputs = cuda_graph.Replay(lambda x, k: [x * k], [randn(3), 2]), [randn(3), randn(3), randn(3).double()]
     for (output,), x in zip([run(x, 2) for x in inputs], inputs, strict=True):
         assert_close(output, 2 * x)
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
-from frostfold import fold
-from frostfold.rules import affine
+from frostfold.folding import fold
+from frostfold.rewriting.matchers import affine
 from frostfold.verification.compare import error
 from tests.support import Model, batch_norm, conv, cube, export, randn
 

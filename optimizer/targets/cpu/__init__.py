@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from frostfold import rules
-from frostfold.errors import UnusableInput
-from frostfold.program import Program
+from frostfold.common.errors import UnusableInput
+from frostfold.graph.program import Program
 from frostfold.report.records import KernelChoice
-from frostfold.rewrite.driver import run_to_fixed_point
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Rule
+from frostfold.rewriting import rules
+from frostfold.rewriting.driver import run_to_fixed_point
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Rule
 from frostfold.targets import around_attention
 from frostfold.targets.cpu import attention, epilogues, lowering, small_ops
 from frostfold.targets.tuning import Tuner

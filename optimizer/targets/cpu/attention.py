@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from frostfold.nodes import arguments, aten, dtype, fake, is_static, shape
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Replacement, Rule
-from frostfold.targets.cpu.kernels import PLAIN, mkldnn
+from frostfold.graph.nodes import arguments, aten, dtype, fake, is_static, shape
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Replacement, Rule
+from frostfold.runtime.onednn.kernels import PLAIN, mkldnn
 from frostfold.targets.tuning import Tuner
 
 NAME = "cpu-attention"

@@ -10,37 +10,28 @@ from typing import Any
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.nodes import arguments, aten, dtype, fake, is_tensor, operand, packet, shape
-from frostfold.rewrite import build
-from frostfold.rewrite.layouts import has_same_layout, inverse
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Replacement, rule
-from frostfold.rules.views import is_reshape, permutation
-from frostfold.targets.cpu.kernels import mkldnn
+from frostfold.analysis.layouts import has_same_layout, inverse
+from frostfold.graph.nodes import aten, dtype, fake, is_tensor, operand, packet, shape
+from frostfold.rewriting import build
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Replacement, rule
+from frostfold.rewriting.rules.views import is_reshape, permutation
+from frostfold.runtime.onednn.epilogues import (
+    ACTIVATIONS,
+    CONVS,
+    KERNELS,
+    activation_of,
+    with_activation,
+)
 
 NAME = "cpu-epilogue"
 
 
-def _available(*names: str) -> tuple[Any, ...]:
-    return tuple(getattr(mkldnn, name) for name in names if hasattr(mkldnn, name))
-
-
-CONVS = _available("_convolution_pointwise", "_convolution_transpose_pointwise")
-KERNELS = (*CONVS, *_available("_linear_pointwise"))
-_PLAIN_ACTIVATIONS = {aten.silu: "swish", aten.sigmoid: "sigmoid", aten.tanh: "tanh", aten.hardswish: "hardswish"}
-_ACTIVATIONS = (*_PLAIN_ACTIVATIONS, aten.gelu, aten.leaky_relu)
-_BY_NAME = {op.__name__: op for op in _ACTIVATIONS}
 _BINARIES = {aten.add: "add", aten.mul: "mul"}
 
 
 def has_epilogue(g: Rewriter, node: Node) -> bool:
-    return len(node.users) == 1 and g.op(next(iter(node.users))) in (*_ACTIVATIONS, *_BINARIES, aten.relu)
-
-
-def with_activation(kernel: Node, activation: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """The kernel's arguments with this activation, if it has room for one."""
-    takes_one = str(kernel.target).startswith("mkldnn.") and arguments(kernel).keys() & {"scalars", "unary_scalars"}
-    return (*kernel.args[:-3], *activation) if takes_one and kernel.args[-3] in ("none", None) else None
+    return len(node.users) == 1 and g.op(next(iter(node.users))) in (*ACTIVATIONS, *_BINARIES, aten.relu)
 
 
 def _kernel_behind(g: Rewriter, node: Any, through: frozenset[Any] = ops.PERMUTES) -> tuple[Node, list[Node]] | None:
@@ -58,22 +49,7 @@ def _viewed_again(g: Rewriter, result: Node, views: list[Node]) -> Node:
     return result
 
 
-def activation_of(node: Node) -> tuple[Any, ...] | None:
-    """oneDNN's arguments for an activation that keeps NaNs, in place or not."""
-    op = (
-        _BY_NAME.get(getattr(packet(node), "__name__", "").rstrip("_"))
-        if str(node.target).startswith("aten.")
-        else None
-    )
-    if op is aten.gelu:
-        return "gelu", [None], arguments(node)["approximate"]
-    if op is aten.leaky_relu:
-        slope = arguments(node)["negative_slope"]
-        return None if isinstance(slope, Node) or abs(slope) < 1e-30 else ("leaky_relu", [float(slope)], "")
-    return None if op is None else (_PLAIN_ACTIVATIONS[op], [None], "")
-
-
-@rule(NAME, _ACTIVATIONS, exact=False)
+@rule(NAME, ACTIVATIONS, exact=False)
 def fuse_activation(g: Rewriter, node: Node) -> Replacement:
     found, activation = _kernel_behind(g, operand(node), ops.PERMUTES | {aten.slice}), activation_of(node)
     args = found and activation and with_activation(found[0], activation)

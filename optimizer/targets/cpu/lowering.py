@@ -10,23 +10,24 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.nodes import aten, dtype, example_shape, fake, inherit_origin, is_static, operand, rank, shape
+from frostfold.analysis.layouts import channels_last_order, inverse, is_channels_last, is_contiguous, is_in_order
+from frostfold.graph.geometry import Geometry
+from frostfold.graph.marks import AT_LOAD
+from frostfold.graph.nodes import aten, dtype, example_shape, fake, inherit_origin, is_static, operand, rank, shape
+from frostfold.graph.tensors import channels_last
 from frostfold.report.records import KernelChoice
-from frostfold.rewrite import build
-from frostfold.rewrite.layouts import channels_last_order, inverse, is_channels_last, is_contiguous, is_in_order
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Refusal, Replacement, Rule
-from frostfold.rules import siblings
-from frostfold.rules.layers import LAYERS, Geometry, Layer, read_layer
-from frostfold.targets.cpu import kernels
-from frostfold.targets.cpu.epilogues import CONVS, has_epilogue
-from frostfold.targets.cpu.kernels import PLAIN, Problem, mkldnn
+from frostfold.rewriting import build
+from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Refusal, Replacement, Rule
+from frostfold.rewriting.rules import siblings
+from frostfold.runtime.onednn import kernels
+from frostfold.runtime.onednn.epilogues import CONVS
+from frostfold.runtime.onednn.kernels import PLAIN, Problem, mkldnn
+from frostfold.targets.cpu.epilogues import has_epilogue
 from frostfold.targets.tuning import Timings, Tuner
-from frostfold.tensors import channels_last
 
 NAME = "cpu-kernel"
-#: In a node's custom metadata: the packed kernel that `frostfold.load` puts in the place of an `aten.linear`.
-AT_LOAD = "frostfold_kernel"
 
 # Beyond these the ranking of kernels no longer changes, and timing them would only take longer.
 _MOST_ROWS, _MOST_MULTIPLICATIONS = 512, 2_000_000_000

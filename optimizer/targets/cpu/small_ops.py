@@ -7,12 +7,12 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.nodes import arguments, aten, dtype, is_static, operand, shape
-from frostfold.rewrite import build
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Replacement, rule
-from frostfold.rules.cleanup import zero_padding
-from frostfold.rules.layers import read_layer
+from frostfold.graph.nodes import arguments, aten, dtype, is_static, operand, shape
+from frostfold.rewriting import build
+from frostfold.rewriting.matchers.layers import read_layer
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Replacement, rule
+from frostfold.rewriting.rules.cleanup import zero_padding
 
 
 @rule("cpu-rms-norm", (aten.rms_norm,), exact=False)

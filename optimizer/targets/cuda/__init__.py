@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from frostfold import rules
-from frostfold.errors import UnusableInput
-from frostfold.nodes import walk
-from frostfold.placement import is_available
-from frostfold.program import Program
+from frostfold.common.errors import UnusableInput
+from frostfold.graph.devices import is_available
+from frostfold.graph.nodes import walk
+from frostfold.graph.program import Program
 from frostfold.report.records import KernelChoice
-from frostfold.rewrite.driver import run_to_fixed_point
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Rule
+from frostfold.rewriting import rules
+from frostfold.rewriting.driver import run_to_fixed_point
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Rule
 from frostfold.targets import around_attention
 from frostfold.targets.cuda import convs
 from frostfold.targets.tuning import Tuner

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from frostfold.nodes import aten, dtype, example_shape, is_tensor, shape
-from frostfold.placement import finishing
+from frostfold.graph.devices import finishing
+from frostfold.graph.nodes import aten, dtype, example_shape, is_tensor, shape
 from frostfold.report.records import KernelChoice
-from frostfold.rewrite.rewriter import Rewriter
-from frostfold.rewrite.rule import Replacement, Rule
-from frostfold.rules.layers import LAYERS, Layer, read_layer
+from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Replacement, Rule
 from frostfold.targets.tuning import Timings, Tuner
 
 NAME = "cuda-conv"

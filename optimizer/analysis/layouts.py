@@ -1,0 +1,98 @@
+"""Comparing and restoring the strides of fake values."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
+from torch.fx import Node
+
+from frostfold.analysis import ops
+from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, example, fake, is_getitem, packet
+from frostfold.graph.tensors import dense_strides, outermost_first, same_layout
+
+#: In the custom metadata of a copy that stays even where the recorded strides say that it does nothing.
+RESTORES_LAYOUT = "frostfold_restores_layout"
+_SETS_LAYOUT = ops.named("linear mm addmm bmm embedding layer_norm contiguous")
+_PREDICTABLE = ops.TRUE_VIEWS | ops.RESHAPES | ops.CASTS | ops.named("gelu silu hardtanh hardswish leaky_relu clone")
+
+
+def geometry(value: torch.Tensor) -> tuple[list[int], list[int]]:
+    """Sizes and strides at the example's sizes. The order of dimensions in memory is the same at any other."""
+    return [*map(example, value.shape)], [*map(example, value.stride())]
+
+
+def has_same_layout(one: Any, other: Any) -> bool:
+    if isinstance(one, (list, tuple)):
+        return all(map(has_same_layout, one, other))
+    return not isinstance(one, torch.Tensor) or same_layout(*geometry(one), geometry(other)[1])
+
+
+def hints_at_other_format(one: Any, other: Any) -> bool:
+    """Kernels choose the layout of their result by strides, even by those of dimensions of size one."""
+    if not isinstance(one, torch.Tensor) or one.dim() not in (4, 5) or geometry(one) == geometry(other):
+        return False
+    blanks = (torch.empty_strided(*geometry(value), device="meta") for value in (one, other))
+    return len(set(map(suggest_memory_format, blanks))) > 1
+
+
+def is_dense(value: torch.Tensor) -> bool:
+    sizes, strides = geometry(value)
+    return same_layout(sizes, strides, dense_strides(sizes, [stride or 1 for stride in strides]))
+
+
+def is_in_order(value: torch.Tensor, order: list[int]) -> bool:
+    """Whether the value is dense, with its dimensions in this order from outermost to innermost."""
+    sizes, strides = geometry(value)
+    expected = [math.prod(sizes[inner] for inner in order[order.index(dim) + 1 :]) for dim in sorted(order)]
+    return same_layout(sizes, strides, expected)
+
+
+def is_contiguous(value: torch.Tensor) -> bool:
+    return is_in_order(value, list(range(value.dim())))
+
+
+def channels_last_order(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def is_channels_last(value: torch.Tensor) -> bool:
+    return value.dim() > 2 and is_in_order(value, channels_last_order(value.dim()))
+
+
+def ignores_input_layout(node: Node) -> bool:
+    return (
+        packet(node) in _SETS_LAYOUT
+        or str(node.target).startswith("mkldnn.")
+        or isinstance(fake(node), SYMBOLIC_SCALARS)
+    )
+
+
+def has_predictable_layout(node: Node) -> bool:
+    is_elementwise = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
+    return is_elementwise or is_getitem(node) or packet(node) in _PREDICTABLE
+
+
+def restride(call: Callable[..., Node], node: Node, like: torch.Tensor) -> Node:
+    """A dense copy of `node` whose dimensions lie in memory in the order of `like`."""
+
+    def packed(value: Node, **layout: torch.memory_format) -> Node:
+        if not layout and is_contiguous(fake(value)) and hints_at_other_format(like, fake(node)):
+            copy = call(aten.clone.default, value, memory_format=torch.contiguous_format)  # contiguous() would pass it
+        else:
+            copy = call(aten.contiguous.default, value, **layout)
+        copy.meta["custom"] = {RESTORES_LAYOUT: True}
+        return copy
+
+    if is_contiguous(like):
+        return packed(node)
+    if like.dim() == 4 and is_channels_last(like):
+        return packed(node, memory_format=torch.channels_last)
+    order = outermost_first(geometry(like)[1])
+    return call(aten.permute.default, packed(call(aten.permute.default, node, order)), inverse(order))
+
+
+def inverse(order: list[int]) -> list[int]:
+    return [order.index(dim) for dim in sorted(order)]

@@ -1,0 +1,1 @@
+"""The entry points, one to a file. `frostfold` imports each on first use."""

@@ -1,0 +1,71 @@
+"""`check`: the gates that a CI job holds a file to. Torch is imported only for those that need it."""
+
+from pathlib import Path
+from typing import Any
+
+from frostfold.common.errors import UnusableInput
+from frostfold.common.options import Options, StrPath, as_tuple
+from frostfold.common.sizes import format_size, parse_size
+from frostfold.files.container import open_archive
+from frostfold.files.raw_weights import RawWeights
+from frostfold.inspection.listing import Listing, Op
+from frostfold.inspection.op_names import resolve_op
+from frostfold.inspection.spellings import spellings
+from frostfold.report import digest
+from frostfold.report.records import Check, Gate
+
+
+def check(
+    source: StrPath,
+    *,
+    frozen: bool = False,
+    forbid: Any = (),
+    max_size: int | str | None = None,
+    max_ops: int | None = None,
+    **options: Any,
+) -> Check:
+    """The result is true if every gate passes. `options` are those of `optimize` that `frozen` is judged under."""
+    chosen, forbidden = Options.parse(**options), as_tuple(forbid)
+    if not (frozen or forbidden) and max_size is None and max_ops is None:
+        raise UnusableInput("There is nothing to check. Pass --frozen, --forbid, --max-size or --max-ops.")
+    if not frozen and chosen.recorded() != Options().recorded():
+        raise UnusableInput("The options that steer folding need --frozen.")
+    with open_archive(Path(source)) as archive:
+        ops, recorded = Listing(archive.document["graph_module"]).ops, archive.provenance.get("options", {})
+        (raw := RawWeights(archive)).require_intact()
+        size = sum(path.stat().st_size for path in (archive.path, raw.sidecar) if path)
+
+    present = {name for op in ops for name in spellings(op)}
+    gates = [Gate(f"--forbid {typed}", _uses(resolve_op(typed, present, chosen.imports), ops)) for typed in forbidden]
+    if max_size is not None:
+        excess = size - parse_size(max_size)
+        breach = f"the program takes {format_size(size)}, which is {format_size(excess)} too much"
+        gates.append(Gate(f"--max-size {max_size}", [breach] * (excess > 0)))
+    if max_ops is not None:
+        breach = f"the program has {digest.counted(len(ops), 'op')}, which is {len(ops) - max_ops:,} too many"
+        gates.append(Gate(f"--max-ops {max_ops}", [breach] * (len(ops) > max_ops)))
+    if frozen:
+        gates.insert(0, Gate("--frozen", _left_to_fold(source, options, recorded)))
+    return Check(not any(gate.breaches for gate in gates), gates)
+
+
+def _uses(name: str, ops: list[Op]) -> list[str]:
+    found = (op for op in ops if name in spellings(op))
+    uses = []
+    for group in digest.grouped(found, lambda op: (op.kind, digest.any_layer(op.module))):
+        module = digest.shared_name(op.module for op in group)
+        uses.append(f"{group[0].kind}{digest.times(len(group))} in {module or 'the top level'}")
+    return uses
+
+
+def _left_to_fold(source: StrPath, options: dict[str, Any], recorded: dict[str, Any]) -> list[str]:
+    from frostfold.api.preview import preview
+    from frostfold.rewriting.rules import MERGES
+
+    if recorded.get("target", "portable") != "portable":
+        # Such a target has measured which merges pay, and left the others on purpose.
+        options = options | {"skip": [*as_tuple(options.get("skip") or ()), *(rule.name for rule in MERGES)]}
+    report = preview(source, **options)
+    groups = digest.folded_groups(report)
+    left = [f"would fold {digest.group_name(group)}{digest.times(len(group))}" for group in groups]
+    return left + [f"would apply {rule}{digest.times(count)}" for rule, count in report.rule_counts.most_common()]

@@ -1,0 +1,19 @@
+"""`preview`"""
+
+from typing import Any
+
+from frostfold.api.prepare import prepare
+from frostfold.api.reports import reporter
+from frostfold.pipeline.planning import plan
+from frostfold.report.records import Report
+from frostfold.rewriting.journal import Journal
+from frostfold.serialization.sources import Source, open_source
+
+
+def preview(source: Source, *, report: Any = (), **options: Any) -> Report:
+    """The report that `optimize` would give, without evaluating, verifying or writing the program."""
+    chosen = prepare(options)
+    write_reports, original = reporter(report, source, chosen), open_source(source, chosen)
+    chosen.progress("Rewriting")
+    write_reports(planned := plan(original, chosen, Journal(chosen.skip)).report)
+    return planned

@@ -1,0 +1,186 @@
+"""Opens the zip behind a `.pt2`. Does not import torch."""
+
+import hashlib
+import json
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from frostfold.common.errors import UnusableInput, first_line, using_scratch_space
+from frostfold.common.gc_pause import collector_paused
+from frostfold.files import layout, limits, screening, wrong_file
+from frostfold.files.mapping import map_spans
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, struct.error, NotImplementedError, RuntimeError, OSError)
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, AssertionError, ArithmeticError)
+
+
+class Archive:
+    def __init__(self, path: Path, file: IO[bytes], opened: zipfile.ZipFile) -> None:
+        self.path, self._file, self._zip = path, file, opened
+        self.size = path.stat().st_size
+        files = {info.filename.replace("\\", "/"): info for info in opened.infolist()}
+        files = {name: info for name, info in files.items() if not name.endswith("/")}
+        markers = [name for name in files if name.rpartition("/")[2] == layout.FORMAT_MARKER]
+        if markers:
+            root = min(markers, key=len).removesuffix(layout.FORMAT_MARKER)
+            self.members = {name[len(root) :]: info for name, info in files.items() if name.startswith(root)}
+        elif not files.keys().isdisjoint(layout.FLAT_ARCHIVE):
+            self.members = {layout.from_flat_archive(name): info for name, info in files.items()}
+        elif any(name.endswith(layout.graph_member("model")) for name in files):
+            raise self.damaged(f"'{layout.FORMAT_MARKER}' is missing")
+        else:
+            raise self.error(wrong_file.what_other_zip(list(files)))
+        # Python cannot bound what the other methods unpack to, and torch cannot read them at all.
+        if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in files.values()):
+            raise self.error("is compressed with another method than deflate. Zip it again without compression.")
+        limits.require_modest_growth(sum(info.file_size for info in files.values()), self.size)
+
+    def error(self, problem: str) -> UnusableInput:
+        return UnusableInput(f"{self.path} {problem}")
+
+    def damaged(self, how: str) -> UnusableInput:
+        return self.error(f"is damaged: {how}. Copy or export it again.")
+
+    def info(self, member: str) -> zipfile.ZipInfo:
+        if member not in self.members:
+            raise self.damaged(f"'{member}' is missing")
+        return self.members[member]
+
+    def _read(self, member: str) -> bytes:
+        """No more than the member declares, whatever it would unpack to."""
+        with self._zip.open(self.info(member)) as opened:
+            return opened.read(self.info(member).file_size)
+
+    def _json(self, member: str, parse: Callable[[bytes], Any] = json.loads) -> Any:
+        limits.require_json_size(self.info(member).file_size)
+        if not (text := self._read(member)):
+            raise self.damaged(f"'{member}' is empty")
+        limits.require_json_content(text)
+        return parse(text)
+
+    def mapped(self, members: Iterable[str]) -> dict[str, memoryview]:
+        """Aligned, and as yet unchecked. What zipping again has compressed or moved goes through a scratch file."""
+        starts = {member: self._start(member) for member in members}
+        spans = {name: (start, start + self.info(name).file_size) for name, start in starts.items() if start}
+        views = map_spans(self._file, spans)
+        return views if len(views) == len(starts) else views | self._unpacked(starts.keys() - spans.keys())
+
+    def _start(self, member: str) -> int | None:
+        info = self.info(member)
+        self._file.seek(info.header_offset)
+        _, name_length, extra_length = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
+        start: int = info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
+        is_in_place = info.compress_type == zipfile.ZIP_STORED and start % layout.ALIGNMENT == 0
+        return start if is_in_place else None
+
+    def _unpacked(self, members: Iterable[str]) -> dict[str, memoryview]:
+        spans = {}
+        with using_scratch_space(), tempfile.TemporaryFile() as scratch:
+            for member in members:
+                scratch.write(bytes(-scratch.tell() % layout.ALIGNMENT))
+                start = scratch.tell()
+                with self._zip.open(self.info(member)) as opened:
+                    shutil.copyfileobj(opened, scratch)
+                spans[member] = (start, scratch.tell())
+            scratch.flush()
+            return map_spans(scratch, spans)
+
+    def require_intact(self, views: Mapping[str, memoryview]) -> None:
+        for member, view in views.items():
+            # Torch can be told to write no checksums, and then leaves them zero.
+            if self.info(member).CRC and zlib.crc32(view) != self.info(member).CRC:
+                raise self.damaged(f"'{member}' fails its checksum")
+
+    @cached_property
+    def model(self) -> str:
+        """The program that `torch.export.load` returns, or the only one."""
+        graphs = (name for name in self.members if name.startswith("models/") and name.endswith(".json"))
+        models = [name.removeprefix("models/").removesuffix(".json") for name in graphs]
+        if "model" in models or len(models) == 1:
+            return "model" if "model" in models else models[0]
+        if models:
+            raise self.error(
+                f"holds several programs ({', '.join(models)}) and none is called 'model'. Save one of them alone."
+            )
+        if any(name.startswith(layout.COMPILED) for name in self.members):
+            raise self.error(f"is an AOTInductor package, which holds only compiled code. {wrong_file.HOW_TO_EXPORT}")
+        raise self.damaged(f"'{layout.graph_member('model')}' is missing")
+
+    @cached_property
+    def document(self) -> Any:
+        """The program's JSON, with nothing in it that torch would run as code."""
+        document = self._json(layout.graph_member(self.model), screening.parse)
+        if (major := document["schema_version"]["major"]) != layout.SCHEMA_MAJOR:
+            cure = "Upgrade frostfold." if major > layout.SCHEMA_MAJOR else "Export it again with a recent torch."
+            raise self.error(f"has export schema {major}, and frostfold reads {layout.SCHEMA_MAJOR}. {cure}")
+        limits.require_modest_program(document)
+        return document
+
+    @cached_property
+    def provenance(self) -> dict[str, Any]:
+        recorded: dict[str, Any] = self._json(layout.PROVENANCE) if layout.PROVENANCE in self.members else {}
+        if recorded.get("format", 0) > layout.FORMAT_VERSION:
+            raise self.error("was written by a newer frostfold. Upgrade frostfold.")
+        options = recorded.get("options", {})
+        if not isinstance(recorded.get("source_weight_bytes", 0) + options.get("max_error", 0), (int, float)):
+            raise self.damaged(f"'{layout.PROVENANCE}' holds text for a number")
+        return recorded
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of the graph and of every member's checksum, so that no weight is read again for it."""
+        checksums = sorted((name, info.CRC) for name, info in self.members.items() if name != layout.SERIALIZATION_ID)
+        digest = hashlib.sha256(self._read(layout.graph_member(self.model)))
+        digest.update(repr(checksums).encode())
+        return digest.hexdigest()
+
+    @cached_property
+    def payloads(self) -> dict[str, layout.Payload]:
+        """Where and how each weight is stored, by name. Torch up to 2.8 recorded none of this."""
+        shelves = (shelf for shelf in layout.SHELVES if shelf.pickle(self.model) not in self.members)
+        return {
+            name: layout.Payload(shelf.folder + entry["path_name"], entry["tensor_meta"], bool(entry["use_pickle"]))
+            for shelf in shelves
+            for name, entry in self._json(shelf.config(self.model))["config"].items()
+        }
+
+    @cached_property
+    def external(self) -> dict[str, layout.Payload]:
+        """Those that are only in the safetensors file."""
+        return {name: payload for name, payload in self.payloads.items() if layout.EXTERNAL in payload.member}
+
+    @cached_property
+    def old_pickles(self) -> list[str]:
+        return [shelf.pickle(self.model) for shelf in layout.SHELVES if shelf.pickle(self.model) in self.members]
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Archive]:
+    """Whatever goes wrong while the archive is being read is reported as a fault of the file."""
+    with collector_paused(), ExitStack() as stack:
+        try:
+            file = stack.enter_context(path.open("rb"))
+        except OSError as error:
+            raise UnusableInput(f"Cannot read {path}: {error.strerror}.") from None
+        try:
+            opened = stack.enter_context(zipfile.ZipFile(file))
+        except (*_DAMAGE, *_MALFORMED):
+            raise UnusableInput(f"{path} {wrong_file.what_else(path)}") from None
+        try:
+            yield Archive(path, file, opened)
+        except screening.Suspicious as found:
+            raise UnusableInput(f"{path} was not opened, since {found} could run as code.") from found
+        except (limits.Exceeded, RecursionError) as excess:
+            what = excess if isinstance(excess, limits.Exceeded) else limits.TOO_DEEP
+            raise UnusableInput(f"{path} {what}, which is past frostfold's limits.") from None
+        except (*_DAMAGE, *_MALFORMED) as error:
+            raise UnusableInput(f"{path} is damaged ({first_line(error)}). Copy or export it again.") from error

@@ -1,0 +1,71 @@
+"""Moves a graph's JSON to the CPU and back, so that a program for any device can be worked on anywhere.
+
+A program has one home device. The few nodes that are elsewhere, such as a CPU scalar in a CUDA program, carry a mark.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from frostfold.files.layout import all_graphs
+
+#: In the custom metadata of a node that is not on the home device: the device that it is on.
+AWAY = "frostfold_device"
+
+
+def encoded(device: str) -> dict[str, Any]:
+    kind, _, index = device.partition(":")
+    return {"type": kind, "index": int(index) if index else None}
+
+
+def _name(device: Any) -> str:
+    """A model that was exported without data is meant for the CPU."""
+    return "cpu" if device["type"] in ("cpu", "meta") else f"{device['type']}:{device.get('index') or 0}"
+
+
+def _places(graph: Any, node: Any) -> list[Any]:
+    """The device objects of a node's results and of its arguments."""
+    results = (item for output in node["outputs"] for item in output.get("as_tensors", [output.get("as_tensor")]))
+    given = (argument["arg"]["as_device"] for argument in node["inputs"] if "as_device" in argument["arg"])
+    return [*(graph["tensor_values"][result["name"]]["device"] for result in results if result), *given]
+
+
+def _inputs(graph: Any) -> dict[str, Any]:
+    names = (value["as_tensor"]["name"] for value in graph["inputs"] if "as_tensor" in value)
+    return {name: graph["tensor_values"][name]["device"] for name in names}
+
+
+def home_of(graph: Any) -> str:
+    counts = Counter(_name(meta["device"]) for meta in graph["tensor_values"].values())
+    return next((device for device, _ in counts.most_common() if device != "cpu"), "cpu")
+
+
+def move_to_cpu(graph: Any) -> tuple[str, dict[str, str]]:
+    """Returns the home device, and the device of each input that is elsewhere."""
+    home = home_of(graph)
+    away = {name: _name(device) for name, device in _inputs(graph).items() if _name(device) != home}
+    for scope in all_graphs(graph):
+        for node in scope["nodes"]:
+            places = _places(scope, node)
+            if places and _name(places[0]) != home:
+                custom = json.loads(node["metadata"].get("custom", "{}"))
+                node["metadata"]["custom"] = json.dumps(custom | {AWAY: _name(places[0])})
+            for device in places:
+                device.update(encoded("cpu"))
+        for device in _inputs(scope).values():
+            device.update(encoded("cpu"))
+    return home, away
+
+
+def move_home(graph: Any, home: str, away: Mapping[str, str]) -> None:
+    for scope in all_graphs(graph):
+        for name, device in _inputs(scope).items():
+            device.update(encoded(away.get(name, home)))
+        for node in scope["nodes"]:
+            custom = json.loads(node["metadata"].pop("custom", "{}"))
+            target = custom.pop(AWAY, home)
+            for device in _places(scope, node):
+                device.update(encoded(target))
+            if custom:
+                node["metadata"]["custom"] = json.dumps(custom)

@@ -1,0 +1,134 @@
+"""Carries out a split: the constant nodes move to a graph of their own, and their results become weights."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.fx import Graph, Node
+
+from frostfold.analysis.effects import Effects, is_kept
+from frostfold.files.devices import AWAY
+from frostfold.folding.evaluate import Evaluator
+from frostfold.folding.partition import LIMIT, Split
+from frostfold.graph.nodes import (
+    ancestors,
+    aten,
+    away_device,
+    byte_size,
+    fake,
+    inherit_origin,
+    module_path,
+    rank,
+    results,
+)
+from frostfold.graph.program import Program
+from frostfold.graph.tensors import dense_strides, with_strides
+
+_DEEPEST_REPEATED = 32
+
+
+@dataclass(frozen=True)
+class Folded:
+    """The main program, and the constant graph that computes the weights that it still lacks."""
+
+    program: Program
+    recipe: Graph
+    sources: dict[Node, str]  # the recipe's placeholders, with the names of the original weights
+    made: list[Node]  # the program's placeholder for each result of the recipe
+    kept: dict[Node, str]  # the program's other weights, with the names that they had
+    evaluator: Evaluator
+
+    def makings(self) -> Iterator[list[Node]]:
+        """For each folded weight, the nodes of the recipe that make it."""
+        return _makings(self.recipe)
+
+    def values(self) -> Iterator[tuple[Node, torch.Tensor]]:
+        for node, value in zip(self.made, self.evaluator.stream(results(self.recipe)), strict=True):
+            yield node, with_strides(value, fake(node).stride())
+
+
+def _makings(recipe: Graph) -> Iterator[list[Node]]:
+    """In a long chain of results, each starts from the one before, or the lists would grow with the square."""
+    depths: dict[Node, int] = {}
+    for node in recipe.nodes:
+        depths[node] = 1 + max(map(depths.__getitem__, node.all_input_nodes), default=0)
+    deep = {result for result in results(recipe) if depths[result] > _DEEPEST_REPEATED}
+    for result in results(recipe):
+        yield [*ancestors(result.all_input_nodes, lambda node: [] if node in deep else node.all_input_nodes), result]
+
+
+def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator) -> Folded:
+    names = program.weights
+    recipe, twins = Graph(), dict[Node, Node]()
+    used = set(ancestors(split.folded))
+    for node in (*(weight for weight in names if weight in used), *split.constant):
+        twins[node] = recipe.node_copy(node, twins.__getitem__)
+        if program.weights_may_change and LIMIT in node.meta:
+            _add_check(program, twins[node], *node.meta[LIMIT])
+    recipe.output(tuple(twins[node] for node in split.folded))
+    sources = {twins[node]: name for node, name in names.items() if node in twins}
+    tensors = {twins[node]: tensor for node, tensor in program.tensors.items() if node in twins}
+    recipe_evaluator = Evaluator(tensors, evaluator.device)
+    recipe_evaluator.remembered = {twins[node]: value for node, value in evaluator.remembered.items() if node in twins}
+
+    paths = (name.split(".") for name in names.values())
+    taken = Counter({".".join(parts[:end]) for parts in paths for end in range(len(parts) + 1)})
+    leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
+    after_buffers = next(
+        n for n in program.graph.nodes if n not in program.inputs or program.inputs[n].kind not in leading
+    )
+    made = [
+        _store(program, node, _readable_name(making, sources, taken), after_buffers, fresh=node in split.fresh)
+        for node, making in zip(split.folded, _makings(recipe), strict=True)
+    ]
+    for node in reversed(program.graph.nodes):
+        if node in twins and node.op != "placeholder" and not node.users:
+            program.graph.erase_node(node)
+    for node in names:
+        if not node.users and not is_kept(node) and node not in effects.volatile:
+            program.remove_weight(node)
+    kept = {node: name for node, name in names.items() if node in program.inputs}
+    return Folded(program, recipe, sources, made, kept, recipe_evaluator)
+
+
+def _add_check(program: Program, node: Node, limit: float, reason: str) -> None:
+    """Make the constant graph raise for weights that a rewrite would have been refused for."""
+    message = f"These weights cannot be folded at {module_path(node) or node.name}: {reason}"
+    steps = [(aten.abs.default,), (aten.max.default,), (aten.le.Scalar, limit), (aten._assert_async.msg, message)]
+    for op, *rest in steps:
+        node = node.graph.call_function(op, (node, *rest))
+        node.meta["val"] = None if op is aten._assert_async.msg else program.fakes.infer(op, node.args, {})
+
+
+def _store(program: Program, node: Node, name: str, position: Node, *, fresh: bool) -> Node:
+    value = fake(node)
+    stored = program.fakes.tensor(value, value.shape, dense_strides(value.shape, value.stride()))
+    weight = replacement = program.add_buffer(name, stored, before=position)
+    if away_device(node):
+        weight.meta["custom"] = {AWAY: away_device(node)}
+    if fresh:
+        with program.graph.inserting_before(node):
+            replacement = program.graph.call_function(aten.clone.default, (weight,))
+        replacement.meta["val"] = stored
+        inherit_origin(replacement, node)
+    node.replace_all_uses_with(replacement)
+    return weight
+
+
+def _readable_name(making: list[Node], sources: dict[Node, str], taken: Counter[str]) -> str:
+    """After the weight that it most resembles. Never that weight's own name, which a checkpoint would overwrite."""
+    node, weights = making[-1], [source for source in making if source in sources]
+
+    def resemblance(weight: Node) -> tuple[bool, bool, int]:
+        is_bias = sources[weight].endswith("bias") and rank(node) == 1
+        return fake(weight).shape == fake(node).shape, is_bias, byte_size(weight) * (rank(node) > 1)
+
+    stem = sources[max(weights, key=resemblance)] if weights else node.name
+    name = first = f"{stem.removesuffix('_folded')}_folded"
+    while name in taken:
+        taken[first] += 1
+        name = f"{first}_{taken[first]}"
+    taken[name] = 1
+    return name

@@ -1,1 +1,0 @@
-"""Groups of nodes that a backend can take over."""

@@ -1,0 +1,1 @@
+"""The program in memory: its graph, weights, sizes and calling convention."""

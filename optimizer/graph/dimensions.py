@@ -1,0 +1,80 @@
+"""The dynamic dimensions of a program's inputs, and the sizes that they admit."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from frostfold.common.errors import InputRejected, UnusableInput
+from frostfold.graph.nodes import Size, example, expression, fake
+from frostfold.graph.program import Program
+
+
+@dataclass(frozen=True)
+class Place:
+    """One dimension of an input, or an input that is itself a dynamic int."""
+
+    name: str
+    position: int
+    axis: int | None
+    size: Size
+    example: int | None
+
+
+class Dimensions:
+    def __init__(self, program: Program) -> None:
+        self._ranges = program.interface.ranges
+        self.places: list[Place] = []
+        for position, node in enumerate(program.user_inputs):
+            value = fake(node)
+            if isinstance(value, torch.SymInt):
+                self.places.append(Place(node.name, position, None, expression(value), example(value)))
+            for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
+                self.places.append(Place(f"{node.name}.{axis}", position, axis, expression(size), example(size)))
+        # Plain symbols come first, so that sizes derived from them are checked rather than solved.
+        self.dynamic = sorted(
+            (place for place in self.places if not isinstance(place.size, int)),
+            key=lambda place: not place.size.is_Symbol,
+        )
+        self.symbols = list(
+            dict.fromkeys(s for place in self.dynamic for s in sorted(place.size.free_symbols, key=str))
+        )
+
+    def examples(self) -> dict[Any, int]:
+        values: dict[Any, int] = {}
+        for place in self.dynamic:
+            if place.example is None:
+                raise UnusableInput(
+                    f"The export recorded no example size for {place.name}. Export it with a plain Dim."
+                )
+            self._solve(place.size, place.example, values)
+        return values
+
+    def limits(self, size: Size) -> tuple[int, float]:
+        if size not in self._ranges:
+            return 0, math.inf
+        low, high = self._ranges[size].lower, self._ranges[size].upper
+        return int(low) if low.is_Integer else 0, int(high) if high.is_Integer else math.inf
+
+    def bind(self, size: Size, actual: int, values: dict[Any, int], name: str) -> None:
+        """Record in `values` what an actual size says about the symbols, or raise if the program does not admit it."""
+        if not isinstance(size, int):
+            self._solve(size, actual, values)
+            low, high = self.limits(size)
+            # Like torch, which exports for sizes from 2 up and accepts 0 and 1 as well.
+            if actual > high or (actual < low and low > 2):
+                raise InputRejected(f"{name} must be between {low} and {high}, not {actual}.")
+        expected = size if isinstance(size, int) else size.xreplace(values)
+        if expected != actual:
+            raise InputRejected(f"{name} must be {expected}, not {actual}.")
+
+    @staticmethod
+    def _solve(size: Size, actual: int, values: dict[Any, int]) -> None:
+        """Derived dimensions are linear in one symbol."""
+        unknown = size.free_symbols - values.keys()
+        if len(unknown) == 1:
+            symbol = unknown.pop()
+            offset, at_one = (int(size.xreplace(values | {symbol: value})) for value in (0, 1))
+            if at_one != offset and (actual - offset) % (at_one - offset) == 0:
+                values[symbol] = (actual - offset) // (at_one - offset)

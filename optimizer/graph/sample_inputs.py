@@ -1,0 +1,221 @@
+"""Valid inputs for a program: its example, others like it, other sizes, and the user's own."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from frostfold.common.errors import InputRejected, UnusableInput
+from frostfold.common.options import StrPath
+from frostfold.graph.calling import Calling
+from frostfold.graph.dimensions import Dimensions
+from frostfold.graph.nodes import example, fake, is_tensor
+from frostfold.graph.program import Program
+from frostfold.graph.tensors import dense_strides, has_data, is_plain, with_strides
+
+_VARIATIONS = 2
+_SIZES_TRIED = 64
+_HUGE = 2**24
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    inputs: list[Any]
+    #: A made-up input may break rules that no guard states. If the original fails on one, it is passed over.
+    made_up: bool = True
+    #: Whether it is one of the user's own.
+    is_given: bool = False
+
+
+class InputMaker:
+    def __init__(self, program: Program) -> None:
+        self._nodes = program.user_inputs
+        self._dimensions = Dimensions(program)
+        self.calling = Calling(program)
+        self._random = torch.Generator().manual_seed(0)
+        self._stored = self._flat_example(program)
+        self._example = self._stored or [self._invented(fake(node)) for node in self._nodes]
+
+    def _flat_example(self, program: Program) -> list[Any] | None:
+        if program.interface.example is None:
+            return None
+        try:
+            flat = self.calling.flatten(*program.interface.example)
+        except InputRejected:
+            return None
+        if not all(is_plain(value) and has_data(value) for value in flat if isinstance(value, Tensor)):
+            return None
+        return [value.detach() if isinstance(value, Tensor) else value for value in flat]
+
+    def _invented(self, like: Any) -> Any:
+        if not isinstance(like, Tensor):
+            return example(like)
+        sizes, strides = [*map(example, like.shape)], [*map(example, like.stride())]
+        is_real = like.is_floating_point() or like.is_complex()
+        values = torch.randn(sizes, generator=self._random) if is_real else torch.ones(sizes)
+        return with_strides(values.to(like.dtype), dense_strides(sizes, [stride or 1 for stride in strides]))
+
+    def typical(self, given: StrPath | None) -> list[Any]:
+        return self._example if given is None else self.read(given)[0].inputs
+
+    def cases(self, given: StrPath | None) -> list[Case]:
+        cases = [Case("the example" if self._stored else "made-up inputs", self._example, made_up=not self._stored)]
+        if given is not None:
+            cases += self.read(given)
+        else:
+            cases += [
+                Case(f"variation {n + 1} of the example", self._varied(self._example, n)) for n in range(_VARIATIONS)
+            ]
+            if any(map(_is_uniform, self._example)):
+                changed = [_nudged(value) if _is_uniform(value) else value for value in self._example]
+                cases.append(Case("the example with its uniform inputs changed", changed))
+        for symbol in self._dimensions.symbols:
+            for sizes in self._extremes(symbol):
+                place = next(place for place in self._dimensions.dynamic if symbol in place.size.free_symbols)
+                label = f"{place.name}={place.size.xreplace(sizes)}"
+                cases.append(Case(label, self._varied(self.resized(sizes), 0)))
+        return cases
+
+    def largest(self) -> Iterator[list[Any]]:
+        """Inputs without data, each with one dimension at the top of its range. They are too large to run."""
+        for symbol in self._dimensions.symbols:
+            top = int(min(self._dimensions.limits(symbol)[1], _HUGE))
+            if self.calling.accepts(blanks := self._blanks(self._dimensions.examples() | {symbol: top})):
+                yield blanks
+
+    def _extremes(self, symbol: Any) -> Iterator[dict[Any, int]]:
+        """The smallest size that the guards accept, and a larger one than the example's."""
+        start = self._dimensions.examples()
+        low, high = self._dimensions.limits(symbol)
+        usual = start[symbol]
+        top = int(high) if high <= 4 * usual else 2 * usual + 1
+        for candidates in (range(max(low, 1), usual), range(top, usual, -1)):
+            options = (start | {symbol: size} for size in candidates[:_SIZES_TRIED])
+            if sizes := next((sizes for sizes in options if self.calling.accepts(self._blanks(sizes))), None):
+                yield sizes
+
+    def sizes_near(self, fixed: Mapping[Any, int]) -> dict[Any, int] | None:
+        """Sizes that the guards accept, with these symbols fixed and the others as near the example as possible."""
+        start = self._dimensions.examples() | dict(fixed)
+        free = [symbol for symbol in start if symbol not in fixed]
+        nearby = (start | {s: size} for s in free for size in (*fixed.values(), *range(1, _SIZES_TRIED)))
+        return next((sizes for sizes in (start, *nearby) if self.calling.accepts(self._blanks(sizes))), None)
+
+    def _blanks(self, sizes: Mapping[Any, int]) -> list[Any]:
+        return self.resized(sizes, device="meta")
+
+    def resized(self, sizes: Mapping[Any, int], device: str | None = None) -> list[Any]:
+        """The example, cut or repeated to these sizes."""
+        flat = [value.to(device) if isinstance(value, Tensor) else value for value in self._example]
+        for place in self._dimensions.dynamic:
+            size, value = int(place.size.xreplace(sizes)), flat[place.position]
+            if place.axis is None:
+                flat[place.position] = size
+            elif device is not None or not value.shape[place.axis]:
+                flat[place.position] = value.new_zeros(
+                    (*value.shape[: place.axis], size, *value.shape[place.axis + 1 :])
+                )
+            elif size != value.shape[place.axis]:
+                cut = value.index_select(place.axis, torch.arange(size) % value.shape[place.axis])
+                order = [stride or 1 for stride in self._example[place.position].stride()]
+                flat[place.position] = with_strides(cut, dense_strides(cut.shape, order))
+        return flat
+
+    def _varied(self, flat: list[Any], round_: int) -> list[Any]:
+        return [self._like(value, round_) if isinstance(value, Tensor) and value.numel() else value for value in flat]
+
+    def _like(self, value: Tensor, round_: int) -> Tensor:
+        """Other values in the same range, since a model may accept no others."""
+        fresh = torch.empty_like(value)
+        if value.is_complex():
+            return fresh.copy_(value * torch.randn(value.shape, generator=self._random))
+        numbers = value.double()
+        finite = numbers.nan_to_num(0, 0, 0)
+        low, high = float(finite.min()), float(finite.max())
+        if value.is_floating_point():
+            if not numbers.isfinite().all() or low < -1e4:  # an additive mask
+                return value
+            spread = float(finite.std(correction=0)) or abs(high) or 1.0
+            noise = torch.randn(value.shape, generator=self._random, dtype=torch.float64) * spread + finite.mean()
+            # The second round changes sign, which takes the other branch of many a `cond`.
+            return fresh.copy_(-noise if round_ else noise.abs() if low >= 0 else noise)
+        if (low, high) == (1, 1) and value.dim() and round_:  # a mask that hides nothing: hide the end
+            fresh.copy_(value)[..., (value.shape[-1] * 3 + 3) // 4 :] = 0
+            return fresh
+        if max(high, -low) > 2**53:
+            return value
+        return fresh.copy_(torch.randint(int(low), int(high) + 1, value.shape, generator=self._random))
+
+    def how_to_save(self) -> str:
+        entries = ", ".join(f'"{node.name}": ...' for node in self._nodes if is_tensor(node))
+        call = f'safetensors.torch.save_file({{{entries}}}, "inputs/0.safetensors")'
+        return f"Save eight or more typical ones, each with {call}, and pass --inputs inputs."
+
+    def read(self, given: StrPath) -> list[Case]:
+        path = Path(given)
+        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+        if not files:
+            raise UnusableInput(f"--inputs: {path} holds no .safetensors file.")
+        return [case for file in files for case in self._read_file(file)]
+
+    def halved(self, cases: list[Case]) -> list[Case]:
+        """A lone batch as two, if the program takes those."""
+        rows = _batch_size(cases[0].inputs) if len(cases) == 1 else 0
+        return (rows > 1 and self._batches(cases[0], (rows + 1) // 2)) or cases
+
+    def _batches(self, case: Case, size: int | None) -> list[Case]:
+        """The case cut along its first axis, which goes if `size` is None. Empty unless the program takes each part."""
+        parts = []
+        for start in range(0, _batch_size(case.inputs), size or 1):
+            place = slice(start, start + size) if size else start
+            flat = [value[place] if isinstance(value, Tensor) else value for value in case.inputs]
+            parts.append(replace(case, label=f"{case.label}[{start}{f':{start + size}' if size else ''}]", inputs=flat))
+        return parts if all(self.calling.accepts(part.inputs) for part in parts) else []
+
+    def _read_file(self, file: Path) -> list[Case]:
+        try:
+            tensors = load_file(file)
+        except (SafetensorError, OSError) as error:
+            raise UnusableInput(f"--inputs: cannot read {file} as safetensors: {error}") from error
+        wanted = {node.name: fake(node).dtype for node in self._nodes if is_tensor(node)}
+        if tensors.keys() != wanted.keys():
+            raise UnusableInput(f"--inputs: {file} holds {sorted(tensors)}, and the program takes {list(wanted)}.")
+        for name, dtype in wanted.items():
+            if tensors[name].dtype != dtype:
+                raise UnusableInput(f"--inputs: {name} in {file} is {tensors[name].dtype}, and must be {dtype}.")
+        flat = [tensors.get(node.name, usual) for node, usual in zip(self._nodes, self._example, strict=True)]
+        case = Case(file.name, flat, made_up=False, is_given=True)
+        try:
+            self.calling.check(flat)
+        except InputRejected as error:
+            if several := self._batches(case, None) or self._batches(case, _batch_size(self._example)):
+                return several
+            raise UnusableInput(f"--inputs: in {file}, {error}") from error
+        return [case]
+
+
+def _is_uniform(value: Any) -> bool:
+    """Integers or flags with no range to vary within. A mask of ones is varied anyway."""
+    if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex() or not value.numel():
+        return False
+    numbers = value.double()
+    return bool(numbers.min() == numbers.max()) and not (value.numel() > 1 and numbers.max() == 1)
+
+
+def _nudged(value: Tensor) -> Tensor:
+    """With the last entry of each row one nearer to zero, or one if it was zero."""
+    fresh, usual = torch.empty_like(value).copy_(value), int(value.flatten()[0].item())
+    torch.atleast_1d(fresh)[..., -1] = usual - 1 if usual > 0 else usual + 1
+    return fresh
+
+
+def _batch_size(flat: list[Any]) -> int:
+    """The first size that all tensors share, or 0."""
+    sizes = {len(value) if value.dim() else 0 for value in flat if isinstance(value, Tensor)}
+    return sizes.pop() if len(sizes) == 1 else 0

@@ -1,0 +1,64 @@
+"""Runs a program that is still being rewritten, with any of its layers watched or exchanged."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from frostfold.analysis.constants import Constants
+from frostfold.analysis.effects import Effects
+from frostfold.common.errors import UnusableInput, first_line
+from frostfold.folding.evaluate import Evaluator
+from frostfold.folding.fold import fold
+from frostfold.folding.partition import split
+from frostfold.graph.devices import full_precision
+from frostfold.graph.nodes import arguments
+from frostfold.graph.program import Program
+from frostfold.graph.sample_inputs import Case
+from frostfold.graph.scratch import Scratch
+from frostfold.graph.tensors import clone_together
+from frostfold.runtime.codegen import compile_graph
+
+#: Takes a layer's input, and gives its result, or None to let the layer run as usual.
+StandIn = Callable[[Tensor], Tensor | None]
+
+
+class Probe:
+    def __init__(self, program: Program, layers: list[Node]) -> None:
+        twin, cpu = program.copy(), torch.device("cpu")
+        twins = dict(zip(program.graph.nodes, twin.graph.nodes, strict=True))
+        effects = Effects(twin)
+        division = split(twin, Constants(twin, effects), sys.maxsize)
+        values, scratch = fold(twin, effects, division, Evaluator(twin.tensors, cpu)).values(), Scratch()
+        folded = {node: scratch.hold(value) for node, value in values}
+        self._values = twin.tensors | folded
+        self._twins = twins
+        self._other_values = twin.other_values
+        self._state = {node: tensor for node, tensor in twin.tensors.items() if node in effects.volatile}
+        self._stand_ins: Mapping[str, StandIn] = {}
+        callees = {twins[node]: partial(self._layer, node.name, node.target) for node in layers}
+        self._bind = compile_graph(twin.graph, twin.user_inputs, twin.user_outputs(), callees)
+
+    def weight_of(self, layer: Node) -> Tensor | None:
+        """None unless the layer reads a stored value as it is."""
+        return self._values.get(arguments(self._twins[layer])["weight"])
+
+    def _layer(self, name: str, op: Any, *args: Any, **kwargs: Any) -> Any:
+        result = self._stand_ins[name](args[0]) if name in self._stand_ins else None
+        return op(*args, **kwargs) if result is None else result
+
+    def __call__(self, case: Case, stand_ins: Mapping[str, StandIn]) -> list[Tensor]:
+        """The tensors that it returns. Every call starts from the same state and the same random seed."""
+        self._stand_ins = stand_ins
+        inputs = [value.clone() if isinstance(value, Tensor) else value for value in case.inputs]
+        with torch.random.fork_rng(devices=[]), full_precision(torch.device("cpu")):
+            torch.default_generator.manual_seed(0)
+            try:
+                outputs = self._bind(self._values | self._other_values() | clone_together(self._state))(*inputs)
+            except (RuntimeError, IndexError) as error:
+                raise UnusableInput(f"--inputs: the program fails on {case.label}: {first_line(error)}") from error
+        return [output for output in outputs if isinstance(output, Tensor)]

@@ -1,1 +1,0 @@
-"""The machinery that rules run on."""

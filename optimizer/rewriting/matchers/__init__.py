@@ -1,0 +1,1 @@
+"""Patterns that several rules read: layers, affine maps, polynomials and masks."""

@@ -1,0 +1,36 @@
+"""What a rule is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch.fx import Node
+
+if TYPE_CHECKING:
+    from frostfold.rewriting.rewriter import Rewriter
+
+#: What takes the place of the root node, or of several nodes. None if the pattern is not there.
+Replacement = Node | dict[Node, Node] | None
+
+
+class Refusal(Exception):
+    """The pattern is there, but rewriting it is not safe or does not pay. The message says why."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    #: The ops, without overloads, that the rule starts from. None stands for every op, and constant nodes too.
+    roots: frozenset[Any] | None
+    #: Whether results stay the same to the last bit.
+    exact: bool
+    apply: Callable[[Rewriter, Node], Replacement]
+
+
+def rule(
+    name: str, roots: Iterable[Any] | None, *, exact: bool
+) -> Callable[[Callable[[Rewriter, Node], Replacement]], Rule]:
+    """Functions that share a name are one rule to `--skip` and in reports."""
+    return lambda apply: Rule(name, None if roots is None else frozenset(roots), exact, apply)

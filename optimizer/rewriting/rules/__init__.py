@@ -1,0 +1,50 @@
+"""The portable rules, and the order in which they are let loose."""
+
+from frostfold.rewriting.passes import control_flow, deduplicate, identities, regions
+from frostfold.rewriting.rule import Rule
+from frostfold.rewriting.rules import (
+    activations,
+    attention,
+    attention_options,
+    binary_folding,
+    cleanup,
+    linear_fusion,
+    norms,
+    reparameterize,
+    siblings,
+    unread_work,
+    views,
+)
+
+DEAD_CODE = "dead-code"
+CLEANUP = (*cleanup.RULES, *views.RULES)
+
+# Each stage runs to a fixed point together with those before it. An earlier one would lose its patterns to a later one.
+STAGES: tuple[tuple[Rule, ...], ...] = (
+    CLEANUP,
+    linear_fusion.RULES,
+    (*activations.RULES, *norms.RULES, *attention.RULES, *attention_options.RULES),
+    (*binary_folding.INTO_PRECEDING, *reparameterize.RULES, *unread_work.RULES),
+    binary_folding.INTO_FOLLOWING,
+    (siblings.view_before_split,),
+)
+#: The last stage of the portable target. Other targets decide for themselves which merges pay.
+MERGES = (siblings.merge_siblings,)
+
+
+def stages(custom: tuple[Rule, ...]) -> list[tuple[Rule, ...]]:
+    """A user's rules see the cleaned-up graph, before ours can take their patterns apart."""
+    return [STAGES[0], *([custom] if custom else []), *STAGES[1:]]
+
+
+_PASSES = (
+    regions.NAME,
+    identities.DROPOUT,
+    identities.IDENTITY,
+    identities.ASSERT,
+    control_flow.BRANCH,
+    control_flow.LIFT,
+    deduplicate.NAME,
+    DEAD_CODE,
+)
+NAMES = tuple(dict.fromkeys([*_PASSES, *(rule.name for stage in (*STAGES, MERGES) for rule in stage)]))

@@ -1,0 +1,105 @@
+"""A scale and shift folds into the layer before it, or else into the layers after it."""
+
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from frostfold.analysis import ops
+from frostfold.graph.nodes import arguments, aten, dtype, inherit_origin, operand, rank, shape
+from frostfold.rewriting import build
+from frostfold.rewriting.matchers.affine import AFFINES, read_affine
+from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Refusal, Replacement, rule
+from frostfold.rewriting.rules.views import axis_before, is_reshape
+
+
+def scale_outputs(g: Rewriter, layer: Layer, scale: Node | None, shift: Node | None) -> Layer:
+    """(W x + b) s + t = (s W) x + (b s + t)"""
+    bias = layer.bias and build.multiply(g, build.widen(g, layer.bias), scale)
+    weight = layer.widened(g).scale_weight(g, scale, outputs=True) if scale else layer.weight
+    return replace(layer, weight=weight, bias=build.add(g, bias, shift))
+
+
+@rule("fold-affine", AFFINES, exact=False)
+def fold_into_preceding(g: Rewriter, node: Node) -> Replacement:
+    affine = read_affine(g, node)
+    if affine is None:
+        return None
+    views, source = [], affine.input
+    while is_reshape(g, source) or g.op(source) in ops.PERMUTES:
+        views.append(source)
+        source = operand(source)
+    layer = read_layer(g, source)
+    if layer is None:
+        return None
+    axes: list[int | None] = list(affine.axes)
+    for view in views:
+        axes = [None if axis is None else axis_before(view, axis) for axis in axes]
+    if axes not in ([], [layer.axis]):
+        raise Refusal("the constant varies along another axis than the layer's channels")
+    if any(len(value.users) > 1 for value in (*views, source)):
+        raise Refusal("the layer's own output is also used elsewhere")
+    result = scale_outputs(g, layer, *affine.vectors(g, layer.channels)).build(g)
+    for view in reversed(views):
+        result = build.again(g, view, result)
+    return result
+
+
+def _readers(g: Rewriter, node: Node, axes: tuple[int, ...], shifts: bool) -> list[Layer] | None:
+    """The layers that read `node`, if nothing else does and each can absorb a scale and shift along these axes."""
+    layers = [layer for user in node.users if (layer := read_layer(g, user))]
+    if not layers or len(layers) < len(node.users):
+        return None
+    if any(axes not in ((), (layer.axis,)) for layer in layers):
+        raise Refusal("the constant varies along another axis than the next layer's channels")
+    if shifts and any(layer.is_padded or layer.geometry.transposed for layer in layers):
+        raise Refusal("the next layer pads its input, and the shift must not reach the padding")
+    return layers
+
+
+def _scale_inputs(g: Rewriter, layer: Layer, source: Node, scale: Node | None, shift: Node | None) -> Node:
+    """W (x s + t) + b = (W s) x + (W t + b)"""
+    wide = layer.widened(g)
+    weight = wide.scale_weight(g, scale, outputs=False) if scale else layer.weight
+    bias = build.add(g, wide.bias, wide.response(g, shift)) if shift else layer.bias
+    built = replace(layer, input=source, weight=weight, bias=bias).build(g)
+    inherit_origin(built, layer.node)
+    return built
+
+
+@rule("fold-affine-forward", AFFINES, exact=False)
+def fold_into_following(g: Rewriter, node: Node) -> Replacement:
+    affine = read_affine(g, node) if any(g.op(user) in LAYERS for user in node.users) else None
+    layers = affine and _readers(g, node, affine.axes, affine.shifts)
+    if affine is None or not layers or len({layer.axis for layer in layers}) > 1:
+        return None
+    scale, shift = affine.vectors(g, shape(node)[layers[0].axis])
+    for layer in layers if shift else ():
+        layer.widened(g).require_precise_response(g, shift)  # type: ignore[arg-type]
+    return {layer.node: _scale_inputs(g, layer, affine.input, scale, shift) for layer in layers}
+
+
+@rule("fold-affine-forward", (aten.layer_norm, aten.rms_norm), exact=False)
+def fold_norm_into_following(g: Rewriter, node: Node) -> Replacement:
+    given = arguments(node)
+    scale, shift = given["weight"], given.get("bias")
+    if (
+        not (scale or shift)
+        or len(given["normalized_shape"]) != 1
+        or not g.is_constant(scale)
+        or not g.is_constant(shift)
+    ):
+        return None
+    layers = _readers(g, node, (rank(node) - 1,), shift is not None)
+    if layers is None:
+        return None
+    plain = g.call_by_name(node.target, given | {"weight": None, "bias": None})
+    wide = torch.promote_types(dtype(node), torch.float32)
+    scale, shift = (vector and build.cast(g, vector, wide) for vector in (scale, shift))
+    return {layer.node: _scale_inputs(g, layer, plain, scale, shift) for layer in layers}
+
+
+INTO_PRECEDING = (fold_into_preceding,)
+INTO_FOLLOWING = (fold_into_following, fold_norm_into_following)

@@ -1,0 +1,1 @@
+"""Layers that run on oneDNN's kernels, with weights packed for this processor."""

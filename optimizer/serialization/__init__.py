@@ -1,0 +1,1 @@
+"""Turns files, checkpoints and `ExportedProgram`s into programs, and back."""

@@ -56,9 +56,9 @@ def test_scratch_files_and_packing_at_each_use_change_nothing(tmp_path, onednn_w
     options |= {} if precision == "original" else {"max_error": 0.1}
     usual = frostfold.optimize(source, tmp_path / "usual.pt2", **options).report
     request.getfixturevalue("as_if_large")
-    frugal = frostfold.optimize(source, tmp_path / "frugal.pt2", **options).report
-    assert frugal.verification.error == pytest.approx(usual.verification.error, abs=1e-6)
-    assert torch.equal(frostfold.load(tmp_path / "usual.pt2")(x), frostfold.load(tmp_path / "frugal.pt2")(x))
+    pack_per_call = frostfold.optimize(source, tmp_path / "pack_per_call.pt2", **options).report
+    assert pack_per_call.verification.error == pytest.approx(usual.verification.error, abs=1e-6)
+    assert torch.equal(frostfold.load(tmp_path / "usual.pt2")(x), frostfold.load(tmp_path / "pack_per_call.pt2")(x))
 
 
 def test_a_held_tensor_keeps_its_layout_outside_memory(as_if_large):

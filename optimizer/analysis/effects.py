@@ -6,15 +6,14 @@ from torch.fx import Graph, Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.shapes import doubtful_shapes
-from frostfold.graph.nodes import ancestors, away_device, fake, is_tensor, nodes_in, results, symbols
+from frostfold.graph import marks
+from frostfold.graph.nodes import ancestors, device_override, fake, is_tensor, nodes_in, results, symbols
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import by_storage
 
-KEPT = "frostfold_kept"
-
 
 def is_kept(node: Node) -> bool:
-    return KEPT in node.meta
+    return marks.KEPT.is_on(node)
 
 
 def has_data_dependent_size(node: Node) -> bool:
@@ -47,7 +46,7 @@ class Effects:
     def is_stable(self, node: Node) -> bool:
         return node not in self._unstable
 
-    def minds_layout(self, node: Node) -> bool:
+    def needs_strides(self, node: Node) -> bool:
         """Whether the node must get its inputs with the strides that they had.
 
         Strides decide, for one, whether a write through a `reshape` reaches the tensor behind it.
@@ -74,7 +73,7 @@ class Effects:
             node.op == "call_function"
             and self.is_removable(node)
             and node not in self._rigid
-            and not any(map(away_device, (node, *node.all_input_nodes)))
+            and not any(map(device_override, (node, *node.all_input_nodes)))
             and self.volatile.isdisjoint((node, *node.all_input_nodes))
         )
 

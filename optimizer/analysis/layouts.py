@@ -10,11 +10,10 @@ from torch._prims_common import suggest_memory_format
 from torch.fx import Node
 
 from frostfold.analysis import ops
+from frostfold.graph import marks
 from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, example, fake, is_getitem, packet
 from frostfold.graph.tensors import dense_strides, outermost_first, same_layout
 
-#: In the custom metadata of a copy that stays even where the recorded strides say that it does nothing.
-RESTORES_LAYOUT = "frostfold_restores_layout"
 _SETS_LAYOUT = ops.named("linear mm addmm bmm embedding layer_norm contiguous")
 _PREDICTABLE = ops.TRUE_VIEWS | ops.RESHAPES | ops.CASTS | ops.named("gelu silu hardtanh hardswish leaky_relu clone")
 
@@ -83,7 +82,8 @@ def restride(call: Callable[..., Node], node: Node, like: torch.Tensor) -> Node:
             copy = call(aten.clone.default, value, memory_format=torch.contiguous_format)  # contiguous() would pass it
         else:
             copy = call(aten.contiguous.default, value, **layout)
-        copy.meta["custom"] = {RESTORES_LAYOUT: True}
+        copy.meta["custom"] = {}  # it is no part of the layer whose marks it inherited
+        marks.RESTORES_LAYOUT.set(copy, True)
         return copy
 
     if is_contiguous(like):

@@ -71,7 +71,7 @@ def bench(
             load_seconds.append(time.perf_counter() - start)
             try:
                 args, kwargs = maker.calling.unflatten_inputs(inputs_on_own_device(program, flat))
-                calls.append(finishing(partial(module, *args, **kwargs), program.home))
+                calls.append(finishing(partial(module, *args, **kwargs), program.device))
                 calls[-1]()
             except (ValueError, RuntimeError, IndexError) as error:
                 raise UnusableInput(f"{path} fails on these inputs: {first_line(error)}") from error

@@ -12,9 +12,9 @@ from frostfold.graph.program import Program
 from frostfold.graph.sample_inputs import Case, InputMaker
 from frostfold.pipeline.planning import rewrite
 from frostfold.pipeline.repair import faulty_rewrites, journal_without, within_budget
-from frostfold.precision.lowering import Chooser
+from frostfold.precision.lowering import PrecisionPlanner
 from frostfold.precision.observers import MinMax
-from frostfold.precision.sensitivity import Study, Watch
+from frostfold.precision.sensitivity import Calibrator, Sensitivity
 from frostfold.report.records import Rewrite
 from frostfold.serialization.sources import Source, open_source
 
@@ -25,9 +25,9 @@ class Observed:
 
     _source: Source = field(repr=False)
     _original: Program = field(repr=False)
-    _chooser: Chooser = field(repr=False)
+    _chooser: PrecisionPlanner = field(repr=False)
     _culprits: list[Rewrite] = field(repr=False)
-    _watch: Watch = field(repr=False)
+    _watch: Calibrator = field(repr=False)
 
     @property
     def observers(self) -> dict[str, MinMax]:
@@ -52,7 +52,7 @@ def observe(source: Source, **options: Any) -> Observed:
     if not chosen.needs_calibration or chosen.inputs is not None:
         raise UnusableInput("observe serves the precisions int8 and auto. Inputs go to calibrate and convert.")
     original = open_source(source, chosen)
-    chooser, culprits = Chooser(chosen, [], []), faulty_rewrites(original, chosen)
+    chooser, culprits = PrecisionPlanner(chosen, [], []), faulty_rewrites(original, chosen)
     rewritten = rewrite(original, chosen, journal_without(chosen, culprits), chooser)
     return Observed(source, original, chooser, culprits, chooser.watch(rewritten.rewriter))
 
@@ -68,8 +68,8 @@ def convert(observed: Observed, output: StrPath | None = None, *, inputs: StrPat
         raise UnusableInput("The observers have seen nothing. Call calibrate first.")
     options = replace(observed._chooser.options, inputs=inputs)
     held_out = observed._inputs.read(inputs)
-    study = Study(observed._watch, options.progress)
-    chooser = Chooser(options, observed._watch.cases, held_out, study, target=observed._chooser.target)
+    study = Sensitivity(observed._watch, options.progress)
+    chooser = PrecisionPlanner(options, observed._watch.cases, held_out, study, target=observed._chooser.target)
     return produce(
         observed._source, output, options, partial(within_budget, observed._original, chooser, observed._culprits)
     )

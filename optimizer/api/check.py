@@ -7,6 +7,7 @@ from frostfold.common.errors import UnusableInput
 from frostfold.common.options import Options, StrPath, as_tuple
 from frostfold.common.sizes import format_size, parse_size
 from frostfold.files.container import open_archive
+from frostfold.files.provenance import Provenance
 from frostfold.files.raw_weights import RawWeights
 from frostfold.inspection.listing import Listing, Op
 from frostfold.inspection.op_names import resolve_op
@@ -31,7 +32,7 @@ def check(
     if not frozen and chosen.recorded() != Options().recorded():
         raise UnusableInput("The options that steer folding need --frozen.")
     with open_archive(Path(source)) as archive:
-        ops, recorded = Listing(archive.document["graph_module"]).ops, archive.provenance.get("options", {})
+        ops, recorded = Listing(archive.document["graph_module"]).ops, archive.provenance
         (raw := RawWeights(archive)).require_intact()
         size = sum(path.stat().st_size for path in (archive.path, raw.sidecar) if path)
 
@@ -58,11 +59,11 @@ def _uses(name: str, ops: list[Op]) -> list[str]:
     return uses
 
 
-def _left_to_fold(source: StrPath, options: dict[str, Any], recorded: dict[str, Any]) -> list[str]:
+def _left_to_fold(source: StrPath, options: dict[str, Any], recorded: Provenance) -> list[str]:
     from frostfold.api.preview import preview
     from frostfold.rewriting.rules import MERGES
 
-    if recorded.get("target", "portable") != "portable":
+    if recorded.target != "portable":
         # Such a target has measured which merges pay, and left the others on purpose.
         options = options | {"skip": [*as_tuple(options.get("skip") or ()), *(rule.name for rule in MERGES)]}
     report = preview(source, **options)

@@ -52,7 +52,7 @@ def freeze(
                 f"freeze follows plain tensors only, and '{name}' is none. Export and optimize instead."
             )
     original = replace(require_data(from_exported(exported)), weights_may_change=True)
-    if original.home != "cpu" or chosen.target == "cuda":
+    if original.device != "cpu" or chosen.target == "cuda":
         raise UnusableInput("freeze works on the CPU. For a GPU, export the module, then use optimize and load.")
     if torch.is_autocast_enabled("cpu"):
         spell_out_autocast(original, torch.get_autocast_dtype("cpu"))

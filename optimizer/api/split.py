@@ -143,7 +143,7 @@ def _constant_half(original: Program, folded: Folded) -> Program:
         interface,
         main.fakes,
         ["TRAINING"],
-        home=main.home,
+        device=main.device,
     )
 
 

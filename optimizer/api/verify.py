@@ -26,5 +26,5 @@ def verify(
     require_budget(max_error, exact)
     options = prepare({"imports": imports, "trust_pickle": trust_pickle})
     original, candidate = open_source(a, options), open_source(b, options)
-    recorded = None if exact else candidate.provenance.get("options", {}).get("max_error")
+    recorded = None if exact else candidate.provenance.max_error
     return check(original, candidate, inputs=inputs, exact=exact, budget=max_error or recorded)

@@ -16,7 +16,7 @@ from frostfold.folding.partition import is_free_view
 from frostfold.graph.nodes import ancestors, is_getitem, is_tensor, module_path, source_line, walk
 from frostfold.graph.program import Program
 from frostfold.pipeline.planning import Plan, plan
-from frostfold.report.advice import REASONS, cure_for_refusal
+from frostfold.report.advice import REASONS
 from frostfold.report.records import Explanation, Finding, Link
 from frostfold.rewriting.journal import Journal
 from frostfold.rewriting.passes.in_place import make_functional
@@ -125,7 +125,7 @@ class _Fates:
 
     def refusals(self, node: Node) -> list[Finding]:
         return [
-            Finding("stays", f"{no.rule} is refused: {no.detail}", cure_for_refusal(no.detail), [self._link(node)])
+            Finding("stays", f"{no.rule} is refused: {no.detail}", no.cure, [self._link(node)])
             for no in self._refused[node.name]
         ]
 

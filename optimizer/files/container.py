@@ -17,6 +17,7 @@ from frostfold.common.errors import UnusableInput, first_line, using_scratch_spa
 from frostfold.common.gc_pause import collector_paused
 from frostfold.files import layout, limits, screening, wrong_file
 from frostfold.files.mapping import map_spans
+from frostfold.files.provenance import Provenance
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, struct.error, NotImplementedError, RuntimeError, OSError)
@@ -126,7 +127,11 @@ class Archive:
         return document
 
     @cached_property
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> Provenance:
+        return Provenance.from_json(self.stored_provenance)
+
+    @cached_property
+    def stored_provenance(self) -> dict[str, Any]:
         recorded: dict[str, Any] = self._json(layout.PROVENANCE) if layout.PROVENANCE in self.members else {}
         if recorded.get("format", 0) > layout.FORMAT_VERSION:
             raise self.error("was written by a newer frostfold. Upgrade frostfold.")
@@ -146,7 +151,7 @@ class Archive:
     @cached_property
     def payloads(self) -> dict[str, layout.Payload]:
         """Where and how each weight is stored, by name. Torch up to 2.8 recorded none of this."""
-        shelves = (shelf for shelf in layout.SHELVES if shelf.pickle(self.model) not in self.members)
+        shelves = (shelf for shelf in layout.TENSOR_FOLDERS if shelf.pickle(self.model) not in self.members)
         return {
             name: layout.Payload(shelf.folder + entry["path_name"], entry["tensor_meta"], bool(entry["use_pickle"]))
             for shelf in shelves
@@ -160,7 +165,7 @@ class Archive:
 
     @cached_property
     def old_pickles(self) -> list[str]:
-        return [shelf.pickle(self.model) for shelf in layout.SHELVES if shelf.pickle(self.model) in self.members]
+        return [shelf.pickle(self.model) for shelf in layout.TENSOR_FOLDERS if shelf.pickle(self.model) in self.members]
 
 
 @contextmanager

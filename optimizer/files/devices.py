@@ -11,7 +11,7 @@ from typing import Any
 from frostfold.files.layout import all_graphs
 
 #: In the custom metadata of a node that is not on the home device: the device that it is on.
-AWAY = "frostfold_device"
+DEVICE_KEY = "frostfold_device"
 
 
 def encoded(device: str) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def move_to_cpu(graph: Any) -> tuple[str, dict[str, str]]:
             places = _places(scope, node)
             if places and _name(places[0]) != home:
                 custom = json.loads(node["metadata"].get("custom", "{}"))
-                node["metadata"]["custom"] = json.dumps(custom | {AWAY: _name(places[0])})
+                node["metadata"]["custom"] = json.dumps(custom | {DEVICE_KEY: _name(places[0])})
             for device in places:
                 device.update(encoded("cpu"))
         for device in _inputs(scope).values():
@@ -64,7 +64,7 @@ def move_home(graph: Any, home: str, away: Mapping[str, str]) -> None:
             device.update(encoded(away.get(name, home)))
         for node in scope["nodes"]:
             custom = json.loads(node["metadata"].pop("custom", "{}"))
-            target = custom.pop(AWAY, home)
+            target = custom.pop(DEVICE_KEY, home)
             for device in _places(scope, node):
                 device.update(encoded(target))
             if custom:

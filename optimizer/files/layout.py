@@ -81,7 +81,7 @@ class Payload:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class TensorFolder:
     """One of the two folders of tensors."""
 
     folder: str
@@ -96,9 +96,9 @@ class Shelf:
         return f"{self.folder}{model}.pt"
 
 
-STATE = Shelf("data/weights/", "weight_", "weights")
-CONSTANTS = Shelf("data/constants/", "tensor_", "constants")
-SHELVES = (STATE, CONSTANTS)
+STATE = TensorFolder("data/weights/", "weight_", "weights")
+CONSTANTS = TensorFolder("data/constants/", "tensor_", "constants")
+TENSOR_FOLDERS = (STATE, CONSTANTS)
 
 
 def graph_member(model: str) -> str:

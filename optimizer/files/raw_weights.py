@@ -38,7 +38,7 @@ class RawWeights:
             raise UnusableInput(
                 f"{path} is missing. It holds the weights, and belongs beside the .pt2 under the same name."
             )
-        checksum = self._archive.provenance["weights_checksum"]
+        checksum = self._archive.provenance.weights_checksum
         try:
             with path.open("rb") as file:
                 if file.peek().startswith(layout.LFS_POINTER):
@@ -69,7 +69,7 @@ class RawWeights:
         """Reads every byte."""
         self._archive.require_intact(self.embedded)
         checksum = pairing_checksum((name, zlib.crc32(view)) for name, view in self.external.items())
-        if self.sidecar and checksum != self._archive.provenance["weights_checksum"]:
+        if self.sidecar and checksum != self._archive.provenance.weights_checksum:
             raise UnusableInput(f"{self.sidecar} is damaged: the weights fail their checksum. Copy it again.")
 
 

@@ -9,14 +9,14 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
 from frostfold.analysis.effects import Effects, is_kept
-from frostfold.files.devices import AWAY
 from frostfold.folding.evaluate import Evaluator
-from frostfold.folding.partition import LIMIT, Split
+from frostfold.folding.partition import Split
+from frostfold.graph import marks
 from frostfold.graph.nodes import (
     ancestors,
     aten,
-    away_device,
     byte_size,
+    device_override,
     fake,
     inherit_origin,
     module_path,
@@ -65,8 +65,8 @@ def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator)
     used = set(ancestors(split.folded))
     for node in (*(weight for weight in names if weight in used), *split.constant):
         twins[node] = recipe.node_copy(node, twins.__getitem__)
-        if program.weights_may_change and LIMIT in node.meta:
-            _add_check(program, twins[node], *node.meta[LIMIT])
+        if program.weights_may_change and (bound := marks.MAGNITUDE_BOUND.get(node)):
+            _add_check(program, twins[node], *bound)
     recipe.output(tuple(twins[node] for node in split.folded))
     sources = {twins[node]: name for node, name in names.items() if node in twins}
     tensors = {twins[node]: tensor for node, tensor in program.tensors.items() if node in twins}
@@ -106,8 +106,8 @@ def _store(program: Program, node: Node, name: str, position: Node, *, fresh: bo
     value = fake(node)
     stored = program.fakes.tensor(value, value.shape, dense_strides(value.shape, value.stride()))
     weight = replacement = program.add_buffer(name, stored, before=position)
-    if away_device(node):
-        weight.meta["custom"] = {AWAY: away_device(node)}
+    if device := device_override(node):
+        marks.DEVICE_OVERRIDE.set(weight, device)
     if fresh:
         with program.graph.inserting_before(node):
             replacement = program.graph.call_function(aten.clone.default, (weight,))

@@ -11,14 +11,10 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.constants import Constants, Reason
+from frostfold.graph import marks
 from frostfold.graph.nodes import ancestors, aten, byte_size, fake, is_getitem, is_tensor, operand, packet, shape
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import by_storage
-
-#: Marks a constant that a rule made on the understanding that it would be stored.
-PROMISED = "frostfold_promised"
-#: On a constant: the magnitude that a rewrite needs it to stay within, and what goes wrong otherwise.
-LIMIT = "frostfold_limit"
 
 _PRODUCTS = ops.named("mm bmm matmul linear addmm")
 _COPIES = ops.named("clone lift_fresh_copy _to_copy")
@@ -162,7 +158,7 @@ class _Ledger:
     def merit(self, nodes: list[Node]) -> tuple[bool, float]:
         """Lower is better."""
         growth, saved, _ = self._trial(nodes)
-        return not all(PROMISED in node.meta for node in nodes), -saved / max(growth, 1)
+        return not all(map(marks.MUST_STORE.is_on, nodes)), -saved / max(growth, 1)
 
     def store(self, nodes: list[Node], room: int) -> bool:
         growth, _, lost = self._trial(nodes)

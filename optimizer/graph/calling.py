@@ -18,7 +18,7 @@ _MOST_REMEMBERED = 4096
 _GUARD_NAMES = SYMPY_INTERP | {"math": math, "inf": math.inf, "torch": torch}
 
 
-class Calling:
+class CallingConvention:
     def __init__(self, program: Program) -> None:
         self._interface = interface = program.interface
         self._dimensions = Dimensions(program)

@@ -50,7 +50,7 @@ class Fakes:
         args, kwargs = map_arg((args, kwargs), fake)
         if op is operator.getitem:
             return args[0][args[1]]
-        key = (op, describe(args), describe(kwargs))
+        key = (op, argument_key(args), argument_key(kwargs))
         if key not in self._known:
             dynamic = symbols([*args, *kwargs.values()])
             with self.active(), enable_python_dispatcher() if dynamic else nullcontext():
@@ -89,14 +89,14 @@ def _library_result(op: Any, args: Any) -> Any:
     return torch.empty_like(result, memory_format=channels_last(result.dim())) if "W" in given else result
 
 
-def describe(value: Any) -> Hashable:
+def argument_key(value: Any) -> Hashable:
     """A key that is equal only for arguments that no op can tell apart: 1, 1.0 and True differ, as do the zeros."""
     if isinstance(value, Node):
         return value
     if isinstance(value, torch.Tensor):
         return (value.dtype, value.device, *map(expression, value.shape), *map(expression, value.stride()))
     if isinstance(value, (list, tuple)):
-        return tuple(map(describe, value))
+        return tuple(map(argument_key, value))
     if isinstance(value, dict):
-        return tuple((name, describe(item)) for name, item in value.items())
+        return tuple((name, argument_key(item)) for name, item in value.items())
     return ("symbolic", value.node.expr) if isinstance(value, SYMBOLIC_SCALARS) else repr(value)

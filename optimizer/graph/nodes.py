@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
-from frostfold.files.devices import AWAY
+from frostfold.graph import marks
 
 aten: Any = torch.ops.aten
 
@@ -183,9 +183,8 @@ def inherit_origin(node: Node, source: Node) -> None:
     node.meta.update({key: source.meta[key] for key in ORIGIN_KEYS if key in source.meta})
 
 
-def away_device(node: Node) -> str | None:
-    device: str | None = node.meta.get("custom", {}).get(AWAY)
-    return device
+def device_override(node: Node) -> str | None:
+    return marks.DEVICE_OVERRIDE.get(node)
 
 
 def module_paths(node: Node) -> list[str]:

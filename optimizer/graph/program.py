@@ -20,8 +20,9 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Graph, GraphModule, Node
 
+from frostfold.files.provenance import Provenance
 from frostfold.graph.fakes import Fakes
-from frostfold.graph.nodes import ORIGIN_KEYS, add_placeholder, away_device, placeholders, results, subgraph
+from frostfold.graph.nodes import ORIGIN_KEYS, add_placeholder, device_override, placeholders, results, subgraph
 from frostfold.graph.objects import PickledObject
 from frostfold.graph.pytrees import Structure
 
@@ -66,10 +67,10 @@ class Program:
     dialects: list[str]
     #: Whether the weights of the state dict may be replaced later, so that no rewrite can rest on their values.
     weights_may_change: bool = False
-    #: The device that the program runs on. Here, all of it is on the CPU: see `archive.devices`.
-    home: str = "cpu"
+    #: The device that the program runs on. Here, all of it is on the CPU: see `files.devices`.
+    device: str = "cpu"
     name: str = "model"
-    provenance: dict[str, Any] = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=Provenance)
     fingerprint: str | None = None  # of the file that it was read from
     other_members: dict[str, memoryview] = field(default_factory=dict)
     objects: dict[Node, PickledObject] = field(default_factory=dict)
@@ -104,7 +105,7 @@ class Program:
         return tokens | {node: pickled.open() for node, pickled in self.objects.items()}
 
     def device_of(self, node: Node) -> str:
-        return away_device(node) or self.home
+        return device_override(node) or self.device
 
     def written_back(self) -> dict[Node, Node]:
         """A functional graph returns new values for state and inputs: each placeholder with its new value."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from frostfold.common.errors import InputRejected, UnusableInput
 from frostfold.common.options import StrPath
-from frostfold.graph.calling import Calling
+from frostfold.graph.calling import CallingConvention
 from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.nodes import example, fake, is_tensor
 from frostfold.graph.program import Program
@@ -37,7 +37,7 @@ class InputMaker:
     def __init__(self, program: Program) -> None:
         self._nodes = program.user_inputs
         self._dimensions = Dimensions(program)
-        self.calling = Calling(program)
+        self.calling = CallingConvention(program)
         self._random = torch.Generator().manual_seed(0)
         self._stored = self._flat_example(program)
         self._example = self._stored or [self._invented(fake(node)) for node in self._nodes]

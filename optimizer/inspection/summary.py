@@ -17,7 +17,7 @@ def summarize_archive(archive: Archive, listing: Listing) -> Inspection:
     module_names = (entry["fqn"] for entry in archive.document["graph_module"]["module_call_graph"])
     summary = _summarize(listing, archive.document["range_constraints"], places, module_names)
     version = archive.document.get("torch_version")
-    return Inspection(**vars(summary), torch_version=version, provenance=archive.provenance or None)
+    return Inspection(**vars(summary), torch_version=version, provenance=archive.stored_provenance or None)
 
 
 def summarize(module: Any, ranges: Any, places: Mapping[str, Hashable], module_names: Iterable[str]) -> Summary:

@@ -12,6 +12,7 @@ from frostfold.common.errors import UnusableInput, suggestion
 from frostfold.common.gc_pause import collector_paused
 from frostfold.common.options import Options
 from frostfold.common.version import VERSION
+from frostfold.files.provenance import Provenance
 from frostfold.folding.evaluate import Evaluator
 from frostfold.folding.fold import Folded, fold
 from frostfold.folding.partition import split, weight_costs
@@ -20,7 +21,7 @@ from frostfold.graph.nodes import is_getitem
 from frostfold.graph.program import Program
 from frostfold.pipeline.summarize import folded_values, summary_of, unfolded_nodes, warnings_about
 from frostfold.precision import lowering
-from frostfold.precision.lowering import Chooser
+from frostfold.precision.lowering import PrecisionPlanner
 from frostfold.report.records import Report
 from frostfold.rewriting import rules
 from frostfold.rewriting.driver import run_to_fixed_point
@@ -71,14 +72,15 @@ def require_known_rules(options: Options) -> None:
         raise UnusableInput(f"--skip: there is no rule '{name}'.{hint}")
 
 
-def rewrite(original: Program, options: Options, journal: Journal, chooser: Chooser) -> Rewritten:
+def rewrite(original: Program, options: Options, journal: Journal, chooser: PrecisionPlanner) -> Rewritten:
     program = original.copy()
     evaluator = Evaluator(program.tensors, require_device(options.device))
     # Growth is counted from the first export, so that optimizing again does not renew the allowance.
-    first_bytes = original.provenance.get("source_weight_bytes", weight_costs(program)[1])
+    first_bytes = original.provenance.source_weight_bytes
+    if first_bytes is None:
+        first_bytes = weight_costs(program)[1]
     byte_limit = first_bytes + options.allowed_growth(first_bytes)
-    program.provenance = {"version": VERSION, "options": options.recorded(), "source_weight_bytes": first_bytes}
-    program.provenance["source_fingerprint"] = original.fingerprint
+    program.provenance = Provenance(VERSION, options.recorded(), first_bytes, original.fingerprint)
 
     keep.mark_kept(program, options.keep)
     if options.pin:
@@ -104,8 +106,8 @@ def rewrite(original: Program, options: Options, journal: Journal, chooser: Choo
 
 
 @collector_paused()
-def plan(original: Program, options: Options, journal: Journal, chooser: Chooser | None = None) -> Plan:
-    chooser = chooser or Chooser.of(original, options)
+def plan(original: Program, options: Options, journal: Journal, chooser: PrecisionPlanner | None = None) -> Plan:
+    chooser = chooser or PrecisionPlanner.of(original, options)
     rewritten = rewrite(original, options, journal, chooser)
     rewriter, program, precision = rewritten.rewriter, rewritten.rewriter.program, None
     if options.lowers_precision:

@@ -11,7 +11,7 @@ from frostfold.graph.program import Program
 from frostfold.graph.scratch import Scratch
 from frostfold.graph.tensors import clone_together
 from frostfold.pipeline.planning import Plan, plan
-from frostfold.precision.lowering import Chooser
+from frostfold.precision.lowering import PrecisionPlanner
 from frostfold.report.records import Rewrite, Verification
 from frostfold.rewriting.journal import Journal
 from frostfold.verification.check import check
@@ -43,7 +43,7 @@ def until_verified(original: Program, options: Options, finish: Finish) -> tuple
     if not options.lowers_precision:
         program, planned, _ = _until_equal(original, options, finish)
         return program, planned
-    chooser = Chooser.of(original, options)
+    chooser = PrecisionPlanner.of(original, options)
     return within_budget(original, chooser, faulty_rewrites(original, options), finish)
 
 
@@ -54,7 +54,9 @@ def faulty_rewrites(original: Program, options: Options) -> list[Rewrite]:
     return _until_equal(original, strict, on_trial)[2] if options.verify else []
 
 
-def within_budget(original: Program, chooser: Chooser, culprits: list[Rewrite], finish: Finish) -> tuple[Program, Plan]:
+def within_budget(
+    original: Program, chooser: PrecisionPlanner, culprits: list[Rewrite], finish: Finish
+) -> tuple[Program, Plan]:
     """If the choice of `auto` is over the budget, it chooses again with more margin, and in the end all fp32."""
     options = chooser.options
     for attempt in count(1):
@@ -89,7 +91,11 @@ def _until_equal(original: Program, options: Options, finish: Finish) -> tuple[P
 
 
 def _attempt(
-    original: Program, options: Options, culprits: list[Rewrite], finish: Finish, chooser: Chooser | None = None
+    original: Program,
+    options: Options,
+    culprits: list[Rewrite],
+    finish: Finish,
+    chooser: PrecisionPlanner | None = None,
 ) -> tuple[Program, Plan]:
     options.progress("Rewriting")
     planned = plan(original, options, journal_without(options, culprits), chooser)

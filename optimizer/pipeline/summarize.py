@@ -6,8 +6,8 @@ from frostfold.analysis import ops
 from frostfold.analysis.constants import Reason
 from frostfold.folding.fold import Folded
 from frostfold.folding.partition import Split
-from frostfold.graph.fakes import describe
-from frostfold.graph.marks import MARK
+from frostfold.graph import marks
+from frostfold.graph.fakes import argument_key
 from frostfold.graph.nodes import (
     aten,
     byte_size,
@@ -30,7 +30,7 @@ from frostfold.serialization import serde
 
 def summary_of(program: Program) -> Summary:
     names = program.weights
-    places = {names[node]: (t.data_ptr() or names[node], describe(t)) for node, t in program.tensors.items()}
+    places = {names[node]: (t.data_ptr() or names[node], argument_key(t)) for node, t in program.tensors.items()}
     graph = program.encoded_graph or serde.encode_graph(program)
     return summarize(graph, serde.encode_ranges(program), places, program.interface.module_names)
 
@@ -71,7 +71,7 @@ def unfolded_nodes(split: Split) -> list[Unfolded]:
         earlier = (source for source in node.all_input_nodes if is_tensor(source) and source.op != "placeholder")
         return reason not in map(split.reasons.get, earlier)
 
-    lowered = {node for node in split.reasons if MARK in node.meta.get("custom", ())}
+    lowered = {node for node in split.reasons if marks.LOW_PRECISION.is_on(node)}
     return [
         Unfolded(node.name, kind_of(node), module_path(node), source_line(node), reason.value)
         for node, reason in split.reasons.items()

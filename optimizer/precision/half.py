@@ -32,7 +32,7 @@ def layer_in(g: Rewriter, layer: Layer, half: torch.dtype) -> Node:
 
 
 def embedding_in(g: Rewriter, node: Node, table: Node, half: torch.dtype) -> Node:
-    return build.cast(g, build.again(g, node, _rounded(g, table, half)), torch.float32)
+    return build.cast(g, build.clone_with_input(g, node, _rounded(g, table, half)), torch.float32)
 
 
 def _rounded(g: Rewriter, weight: Node, half: torch.dtype) -> Node:

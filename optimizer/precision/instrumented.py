@@ -27,7 +27,7 @@ from frostfold.runtime.codegen import compile_graph
 StandIn = Callable[[Tensor], Tensor | None]
 
 
-class Probe:
+class InstrumentedProgram:
     def __init__(self, program: Program, layers: list[Node]) -> None:
         twin, cpu = program.copy(), torch.device("cpu")
         twins = dict(zip(program.graph.nodes, twin.graph.nodes, strict=True))

@@ -12,7 +12,7 @@ from frostfold.graph.program import Program
 from frostfold.graph.sample_inputs import Case, InputMaker
 from frostfold.precision import half, int8, search, sites
 from frostfold.precision.observers import OBSERVERS
-from frostfold.precision.sensitivity import Study, Watch
+from frostfold.precision.sensitivity import Calibrator, Sensitivity
 from frostfold.precision.sites import FP32, HALVES, INT8
 from frostfold.report.records import LayerPrecision, Precision
 from frostfold.rewriting import rules
@@ -29,19 +29,19 @@ _HELD_OUT_EVERY = 4
 
 
 @dataclass
-class Chooser:
+class PrecisionPlanner:
     """Outlives a plan, so that planning again does not measure again."""
 
     options: Options
     calibration: list[Case]
     held_out: list[Case]
-    study: Study | None = None
+    study: Sensitivity | None = None
     aim: float = _FIRST_AIM
     #: It remembers its timings, so that each plan merges the same layers.
     target: cpu.Target | cuda.Target | None = None
 
     @classmethod
-    def of(cls, original: Program, options: Options) -> "Chooser":
+    def of(cls, original: Program, options: Options) -> "PrecisionPlanner":
         if options.lowers_precision and original.weights_may_change:
             raise UnusableInput(
                 "A lower precision is judged on one set of weights, and those of split and freeze can change. "
@@ -57,11 +57,11 @@ class Chooser:
         calibration = [case for position, case in enumerate(cases) if position not in held]
         return cls(options, calibration, [cases[position] for position in reversed(held)])
 
-    def watch(self, g: Rewriter) -> Watch:
-        if g.program.home != "cpu" or self.options.target == "cuda":
+    def watch(self, g: Rewriter) -> Calibrator:
+        if g.program.device != "cpu" or self.options.target == "cuda":
             raise UnusableInput(f"--precision {self.options.precision} is for the CPU. On a GPU, use bf16 or fp16.")
         restore_order(g.program.graph)
-        return Watch(g, OBSERVERS[self.options.observer])
+        return Calibrator(g, OBSERVERS[self.options.observer])
 
     def _choices(self, g: Rewriter) -> dict[str, str]:
         options = self.options
@@ -69,7 +69,7 @@ class Chooser:
             options.progress("Calibrating")
             watch = self.watch(g)
             watch.calibrate(self.calibration)
-            self.study = Study(watch, options.progress)
+            self.study = Sensitivity(watch, options.progress)
         if self.study is None or options.precision == INT8:
             tables = (node for node in g.program.graph.nodes if sites.table_of(g, node))
             nodes = (*(layer.node for layer in sites.fp32_layers(g)), *tables)

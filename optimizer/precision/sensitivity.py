@@ -12,7 +12,7 @@ from frostfold.graph.nodes import example_shape, shape
 from frostfold.graph.sample_inputs import Case
 from frostfold.graph.scratch import PACKED_ALLOWANCE, Scratch
 from frostfold.precision import schemes, sites, trials
-from frostfold.precision.instrumented import Probe
+from frostfold.precision.instrumented import InstrumentedProgram
 from frostfold.precision.observers import MinMax
 from frostfold.precision.search import Tradeoff
 from frostfold.precision.sites import BF16, FP32, INT8
@@ -26,14 +26,14 @@ _MULTIPLICATIONS = 2e12
 _MOST_ALONE, _MOST_TOGETHER = 6, 24
 
 
-class Watch:
+class Calibrator:
     """A program with an observer on the input of each layer that int8 could serve."""
 
     def __init__(self, g: Rewriter, observer: Callable[[], MinMax]) -> None:
         self.g = g
         self.layers = {layer.node.name: layer for layer in sites.fp32_layers(g) if sites.has_kernels(layer)}
         self.observers = {name: observer() for name in self.layers}
-        self.probe = Probe(g.program, [layer.node for layer in self.layers.values()])
+        self.probe = InstrumentedProgram(g.program, [layer.node for layer in self.layers.values()])
         self.cases: list[Case] = []
 
     def calibrate(self, cases: list[Case]) -> None:
@@ -46,10 +46,10 @@ class Watch:
             self.observers[name].record(x.movedim(self.layers[name].axis, -1).flatten(0, -2))
 
 
-class Study:
+class Sensitivity:
     """Layers go by the names of their nodes, which are the same each time that a program is rewritten."""
 
-    def __init__(self, watch: Watch, progress: Callable[[str], None]) -> None:
+    def __init__(self, watch: Calibrator, progress: Callable[[str], None]) -> None:
         self._probe, self._cases = watch.probe, watch.cases[:: math.ceil(len(watch.cases) / _MOST_TOGETHER)]
         self.schemes: dict[str, schemes.Scheme] = {}
         self._versions: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {}

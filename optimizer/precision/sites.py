@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis.layouts import is_channels_last
-from frostfold.graph.marks import MARK
+from frostfold.graph import marks
 from frostfold.graph.nodes import aten, dtype, example_shape, fake, is_static, rank, shape
 from frostfold.rewriting.matchers.layers import Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
@@ -58,7 +58,7 @@ def marked(g: Rewriter, layer: Layer, mark: dict[str, Any], **operands: Node | N
         result = g.call(aten.conv2d.default, source, new.weight, new.bias, stride, padding, dilation, groups)
     else:
         result = g.call(aten.linear.default, new.input, new.weight, new.bias)
-    result.meta["custom"] = result.meta.get("custom", {}) | {MARK: mark}
+    marks.LOW_PRECISION.set(result, mark)
     return g.call(aten.squeeze.dim, result, 2) if len(layer.kernel) == 1 else result
 
 

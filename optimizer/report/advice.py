@@ -14,24 +14,5 @@ REASONS = {
     "view": ("it is a free view of a value that is stored anyway", "Nothing to gain: it copies no data."),
 }
 
-# By a phrase of a rule's refusal.
-_CURES = {
-    "--max-growth": "Raise --max-growth.",
-    "other strides": "Drop --exact.",
-    "also used elsewhere": "It would go if the model had no other use for that value.",
-    "another axis": "Only a constant with one value for each channel can fold.",
-    "pads its input": "Pad before the shift, or drop the padding.",
-    "padding differs": "Pad both sides alike.",
-    "pads unevenly": "Pad both sides alike.",
-    "folded weight is": "Export the model in a wider dtype.",
-    "filling scores": "Fill masked scores with -inf.",
-    "more work": "Nothing to gain: it is faster as it is.",
-    "straight back": "Nothing to gain: it is faster as it is.",
-    "cannot be read from any input": "Fix the size with --pin DIM=N.",
-    "is returned": "It would go if the model did not return that value.",
-    "tensor of its own": "It would go if the model did not return that value.",
-}
-
-
-def cure_for_refusal(reason: str) -> str:
-    return next((cure for phrase, cure in _CURES.items() if phrase in reason), "No flag unlocks this.")
+#: For a refusal that the user can do nothing about.
+NO_CURE = "No flag unlocks this."

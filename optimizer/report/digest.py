@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from frostfold.common.sizes import format_flops, format_size
-from frostfold.report.advice import REASONS, cure_for_refusal
+from frostfold.report.advice import REASONS
 from frostfold.report.records import Cost, FoldedValue, LayerPrecision, Report, Summary, Verification
 
 _Item = TypeVar("_Item")
@@ -182,10 +182,7 @@ def group_name(values: list[FoldedValue]) -> str:
 
 def near_misses(report: Report) -> list[NearMiss]:
     misses = [(node.module, node.op, node.source, *REASONS[node.reason]) for node in report.unfolded]
-    misses += [
-        (no.module, f"{no.rule} at {no.op}", no.source, no.detail, cure_for_refusal(no.detail))
-        for no in report.refusals
-    ]
+    misses += [(no.module, f"{no.rule} at {no.op}", no.source, no.detail, no.cure) for no in report.refusals]
     near = []
     for group in grouped(misses, lambda miss: (any_layer(miss[0]), *miss[1:])):
         _, what, source, reason, cure = group[0]

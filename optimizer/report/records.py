@@ -75,6 +75,8 @@ class Rewrite:
     removed: list[str] = field(default_factory=list)
     #: The graph around the node before and after, for drawing only.
     scenes: tuple[tuple[Step, ...], ...] = field(default=(), repr=False, compare=False)
+    #: For a refusal: what would allow the rewrite.
+    cure: str = ""
 
 
 @dataclass(frozen=True)

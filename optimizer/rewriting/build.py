@@ -24,7 +24,7 @@ def size(g: Rewriter, wanted: Size, near: Node) -> Any:
         return reduce(lambda a, b: g.call(operator.mul, a, b), (size(g, factor, near) for factor in wanted.args))
     if wanted in shape(near):
         return g.call(aten.sym_size.int, near, shape(near).index(wanted))
-    raise Refusal(f"the size {wanted} cannot be read from any input")
+    raise Refusal(f"the size {wanted} cannot be read from any input", "Fix the size with --pin DIM=N.")
 
 
 def reshape(g: Rewriter, node: Node, sizes: Sequence[Size]) -> Node:
@@ -72,6 +72,6 @@ def split(g: Rewriter, node: Node, sizes: Sequence[int], dim: int) -> list[Node]
     return [g.call(operator.getitem, pieces, position) for position in range(len(sizes))]
 
 
-def again(g: Rewriter, node: Node, source: Node) -> Node:
+def clone_with_input(g: Rewriter, node: Node, source: Node) -> Node:
     """The same op with the same arguments, on another first input."""
     return g.call(node.target, source, *node.args[1:], **node.kwargs)

@@ -7,7 +7,8 @@ from torch.fx import Node
 
 from frostfold.graph.nodes import module_path, source_line
 from frostfold.report.records import Rewrite
-from frostfold.rewriting.snapshots import Scene, kind_of
+from frostfold.rewriting.rule import Refusal
+from frostfold.rewriting.snapshots import Snapshot, kind_of
 
 LEFT_OUT = "the result failed verification"
 
@@ -20,8 +21,8 @@ class Journal:
     #: Stop after this many rewrites.
     limit: int | None = None
     _applied: list[Rewrite] = field(default_factory=list)
-    _scene: Scene | None = None
-    _refused: dict[tuple[str, Node], str] = field(default_factory=dict)
+    _scene: Snapshot | None = None
+    _refused: dict[tuple[str, Node], tuple[str, str]] = field(default_factory=dict)
 
     @property
     def applied(self) -> list[Rewrite]:
@@ -37,19 +38,23 @@ class Journal:
         if rule in self.skipped or len(self.applied) == self.limit:
             return False
         if (rule, node.name) in self.left_out:
-            self.refuse(rule, node, LEFT_OUT)
+            self.refuse(rule, node, Refusal(LEFT_OUT))
             return False
         self.applied.append(_entry(rule, node, detail))
-        self._scene = Scene(node)
+        self._scene = Snapshot(node)
         return True
 
-    def refuse(self, rule: str, node: Node, reason: str) -> None:
+    def refuse(self, rule: str, node: Node, refusal: Refusal) -> None:
         if rule not in self.skipped:
-            self._refused[rule, node] = reason
+            self._refused[rule, node] = (refusal.reason, refusal.cure)
 
     def refusals(self) -> list[Rewrite]:
         """Those whose node is still in the graph."""
-        return [_entry(rule, node, reason) for (rule, node), reason in self._refused.items() if not node._erased]
+        return [
+            replace(_entry(rule, node, reason), cure=cure)
+            for (rule, node), (reason, cure) in self._refused.items()
+            if not node._erased
+        ]
 
 
 def _entry(rule: str, node: Node, detail: str) -> Rewrite:

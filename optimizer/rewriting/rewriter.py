@@ -13,7 +13,8 @@ from frostfold.analysis.effects import Effects
 from frostfold.common.errors import first_line
 from frostfold.common.sizes import format_size
 from frostfold.folding.evaluate import Evaluator
-from frostfold.folding.partition import LIMIT, PROMISED, weight_costs
+from frostfold.folding.partition import weight_costs
+from frostfold.graph import marks
 from frostfold.graph.fakes import CANNOT_INFER
 from frostfold.graph.nodes import ancestors, aten, dtype, fake, inherit_origin, is_getitem, is_tensor, packet, shape
 from frostfold.graph.program import Program
@@ -31,7 +32,7 @@ class Rewriter:
         self.constants = Constants(program, self.effects)
         self.sure_dtypes = SureDtypes(program)
         #: Whether no node could tell if an explicit layout were lost on inputs with unusual strides.
-        self.layouts_are_free = not any(map(self.effects.minds_layout, program.graph.nodes))
+        self.layouts_are_free = not any(map(self.effects.needs_strides, program.graph.nodes))
         #: A place for a rule to index the graph. Entries may name nodes that are gone.
         self.index: dict[Hashable, Node] = {}
         self._evaluator = evaluator
@@ -137,7 +138,7 @@ class Rewriter:
                     self._room -= growth
                     return self._commit(replacements)
         except Refusal as refusal:
-            self.journal.refuse(rule.name, root, str(refusal))
+            self.journal.refuse(rule.name, root, refusal)
         self._discard(keep=set())
         return None
 
@@ -161,24 +162,24 @@ class Rewriter:
             safety.require_same_type(old, new)
             safety.require_same_sharing(old, new, self.effects.returned, self.constants, alone=len(replacements) == 1)
             if self.exact and not layouts.has_same_layout(fake(old), fake(new)):
-                raise Refusal("other strides could change the rounding of later ops")
+                raise Refusal("other strides could change the rounding of later ops", "Drop --exact.")
         if growth > self._room:
-            raise Refusal(f"the weights would grow by {format_size(growth)}, past --max-growth")
+            raise Refusal(f"the weights would grow by {format_size(growth)}, past --max-growth", "Raise --max-growth.")
         return growth
 
     def _commit(self, replacements: dict[Node, Node]) -> list[Node]:
         for node in safety.new_constants(self._staged, self.constants):
-            node.meta[PROMISED] = True
+            marks.MUST_STORE.set(node, True)
         for node, limit in self._limits.items():
             if not node._erased:
-                node.meta[LIMIT] = min(limit, node.meta.get(LIMIT, limit))
+                marks.MAGNITUDE_BOUND.set(node, min(limit, marks.MAGNITUDE_BOUND.get(node) or limit))
         touched = list(self._staged)
         for old, new in replacements.items():
             users = [user for user in old.users if user not in self._staged]
             for user in users:
                 user.replace_input_with(old, new)
-            if LIMIT in old.meta:
-                new.meta.setdefault(LIMIT, old.meta[LIMIT])
+            if bound := marks.MAGNITUDE_BOUND.get(new) or marks.MAGNITUDE_BOUND.get(old):
+                marks.MAGNITUDE_BOUND.set(new, bound)
             touched += users
             if old in self.effects.returned:
                 self.effects.returned.update(ops.storage_of(new))
@@ -250,7 +251,7 @@ class Rewriter:
         reaches_caller = reader.op == "output" or (
             reader in self.effects.returned and node in ops.aliased_inputs(reader)
         )
-        if self.effects.minds_layout(reader) or ops.loses_precision_by_layout(reader):
+        if self.effects.needs_strides(reader) or ops.loses_precision_by_layout(reader):
             return True
         # A returned view of an input or of state must stay one.
         return reaches_caller and layouts.is_dense(before) and ops.view_base(node).op != "placeholder"

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.fx import Node
 
+from frostfold.report.advice import NO_CURE
+
 if TYPE_CHECKING:
     from frostfold.rewriting.rewriter import Rewriter
 
@@ -16,7 +18,14 @@ Replacement = Node | dict[Node, Node] | None
 
 
 class Refusal(Exception):
-    """The pattern is there, but rewriting it is not safe or does not pay. The message says why."""
+    """The pattern is there, but rewriting it is not safe or does not pay.
+
+    `reason` completes "Stays because ...". `cure` is a sentence that tells the user what would allow the rewrite.
+    """
+
+    def __init__(self, reason: str, cure: str = NO_CURE) -> None:
+        super().__init__(reason)
+        self.reason, self.cure = reason, cure
 
 
 @dataclass(frozen=True)

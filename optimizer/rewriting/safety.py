@@ -7,8 +7,9 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.constants import Constants
-from frostfold.folding.partition import PROMISED, free_base, is_free_view
-from frostfold.graph.fakes import describe
+from frostfold.folding.partition import free_base, is_free_view
+from frostfold.graph import marks
+from frostfold.graph.fakes import argument_key
 from frostfold.graph.nodes import ancestors, byte_size, dtype, fake, is_tensor, results, shape
 from frostfold.rewriting.rule import Refusal
 
@@ -17,7 +18,7 @@ def require_same_type(old: Node, new: Node) -> None:
     if is_tensor(old) and is_tensor(new):
         same = (shape(old), dtype(old), fake(old).device) == (shape(new), dtype(new), fake(new).device)
     else:
-        same = describe(fake(old)) == describe(fake(new))
+        same = argument_key(fake(old)) == argument_key(fake(new))
     if not same:
         raise Refusal("the result would have another shape or dtype")
 
@@ -36,7 +37,10 @@ def require_same_sharing(old: Node, new: Node, returned: set[Node], constants: C
     storage = ops.storage_of(old, new)
     outlives_the_call = any(node.op == "placeholder" or node in constants for node in storage)
     if not alone or outlives_the_call or outputs_reached(storage) != outputs_reached([old]):
-        raise Refusal("the result is returned, and must keep its own storage")
+        raise Refusal(
+            "the result is returned, and must keep its own storage",
+            "It would go if the model did not return that value.",
+        )
 
 
 def new_constants(staged: Collection[Node], constants: Constants) -> set[Node]:
@@ -72,7 +76,7 @@ def growth(
         return any(user not in constants and user not in gone for view in views for user in view.users)
 
     def saving(base: Node) -> int:
-        if PROMISED in base.meta:
+        if marks.MUST_STORE.is_on(base):
             return byte_size(base)
         # A value that is computed from shared weights would not have been stored in the first place.
         weights = (node for node in ancestors([base]) if node in costs and not is_still_read(node))

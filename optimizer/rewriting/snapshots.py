@@ -31,7 +31,7 @@ def shape_of(node: Node) -> str:
     return f"[{', '.join(map(str, shape(node)))}]" if is_tensor(node) else ""
 
 
-class Scene:
+class Snapshot:
     """Made when a rewrite's new nodes are built, and nothing reads them yet."""
 
     def __init__(self, root: Node) -> None:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_unflatten
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import volatile_values
-from frostfold.graph.calling import Calling
+from frostfold.graph.calling import CallingConvention
 from frostfold.graph.nodes import fake, is_tensor
 from frostfold.graph.program import Program
 from frostfold.runtime.codegen import Function, compile_graph
@@ -37,17 +37,17 @@ class _Bound:
 
 
 class Executable:
-    """Takes the program over, and edits it. A `frugal` one packs each weight as it is used, and keeps none packed."""
+    """Takes the program over, and edits it. With `pack_per_call`, no weight is kept packed between calls."""
 
-    def __init__(self, program: Program, *, frugal: bool = False) -> None:
-        self._calling = Calling(program)
+    def __init__(self, program: Program, *, pack_per_call: bool = False) -> None:
+        self._calling = CallingConvention(program)
         kernels = install_kernels(program)
         self._packings = packing.plan_packing(program)
         self._output_count = len(program.user_outputs())
         callees = callees_of_groups(program.graph)
-        callees |= {node: made(make, at_each_call=frugal) for node, make in kernels.items()}
-        self._pack = packing.pack_later if frugal else packing.pack
-        if frugal:
+        callees |= {node: made(make, at_each_call=pack_per_call) for node, make in kernels.items()}
+        self._pack = packing.pack_later if pack_per_call else packing.pack
+        if pack_per_call:
             callees |= packing.packing_callees(self._packings)
         self._careful = self._ordinary = compile_graph(program.graph, program.user_inputs, _outputs(program), callees)
         self._replayed_inputs = (

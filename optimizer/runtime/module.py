@@ -35,12 +35,12 @@ class InferenceModule(nn.Module):
 class LoadedProgram(InferenceModule):
     """No gradients are recorded. Safe to call from several threads, unless the program writes state."""
 
-    def __init__(self, program: Program, *, frugal: bool = False) -> None:
+    def __init__(self, program: Program, *, pack_per_call: bool = False) -> None:
         super().__init__()
-        self._executable = executable = Executable(program, frugal=frugal)
+        self._executable = executable = Executable(program, pack_per_call=pack_per_call)
         unpacked = {node: tensor for node, tensor in program.tensors.items() if not executable.only_packs(node)}
         # Packing pages the file in, and one tensor that still mapped it would keep it all resident.
-        if not frugal and 3 * sum(map(byte_size, unpacked)) < 2 * sum(map(byte_size, program.tensors)):
+        if not pack_per_call and 3 * sum(map(byte_size, unpacked)) < 2 * sum(map(byte_size, program.tensors)):
             volatile = volatile_values(program)
             unpacked |= clone_together({node: tensor for node, tensor in unpacked.items() if node not in volatile})
         executable.set_weights(program.tensors | unpacked)

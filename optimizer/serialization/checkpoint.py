@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from frostfold.common.errors import UnusableInput
-from frostfold.graph.fakes import describe
+from frostfold.graph.fakes import argument_key
 from frostfold.graph.nodes import module_paths
 from frostfold.graph.program import Program
 from frostfold.graph.scratch import Scratch
@@ -56,7 +56,7 @@ def with_checkpoint(program: Program, path: Path) -> Program:
     result = replace(program, tensors=program.tensors | new)
     for group in by_storage(program.tensors):
         # Weights that overlap without being the same tensor must go on overlapping, for one may be written.
-        if len({(program.tensors[node].data_ptr(), describe(program.tensors[node])) for node in group}) > 1:
+        if len({(program.tensors[node].data_ptr(), argument_key(program.tensors[node])) for node in group}) > 1:
             copies = clone_together({node: program.tensors[node] for node in group})
             result.tensors |= {node: copy.copy_(new[node]) if node in new else copy for node, copy in copies.items()}
     return result
@@ -181,12 +181,12 @@ def _ties(program: Program) -> list[list[Node]]:
     groups: dict[object, list[Node]] = {}
     for node, tensor in program.tensors.items():
         if has_data(tensor):
-            groups.setdefault((tensor.data_ptr() or node, describe(tensor)), []).append(node)
+            groups.setdefault((tensor.data_ptr() or node, argument_key(tensor)), []).append(node)
     # Without data, a tie shows as a module that reads another module's weight, while its own is never read.
     blank = [node for node in names if not has_data(program.tensors[node])]
     for unread in (node for node in blank if not node.users):
         owner = names[unread].rpartition(".")[0]
-        alike = (node for node in blank if describe(program.tensors[node]) == describe(program.tensors[unread]))
+        alike = (node for node in blank if argument_key(program.tensors[node]) == argument_key(program.tensors[unread]))
         foreign = (node for node in alike if names[node].rpartition(".")[0] != owner)
         read = [node for node in foreign if any(module_paths(user)[-1:] == [owner] for user in node.users)]
         if len(read) == 1:

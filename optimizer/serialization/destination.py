@@ -45,7 +45,7 @@ def weights_of(program: Path) -> list[Path]:
     weights = layout.weights_path(program)
     if pairing := sidecar.pairing_of(weights):
         with suppress(UnusableInput), open_archive(program) as archive:
-            return [weights] if archive.provenance.get("weights_checksum") == pairing else []
+            return [weights] if archive.provenance.weights_checksum == pairing else []
     return []
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from frostfold.graph.calling import Calling
+from frostfold.graph.calling import CallingConvention
 from frostfold.graph.devices import is_available, require_device
 from frostfold.graph.nodes import placeholders
 from frostfold.graph.program import Program
@@ -25,7 +25,7 @@ def _rebuilt(program: Program, *, in_place: bool) -> tuple[Program, dict[Any, Te
         module=decoded.module,
         inputs=decoded.inputs,
         fakes=decoded.fakes,
-        home=decoded.home,
+        device=decoded.device,
         interface=interface,
         run_as_exported=None,
         objects={
@@ -47,9 +47,9 @@ def brought_to_cpu(program: Program) -> Program:
 
 def on_own_device(program: Program) -> Program:
     """The result is for running: its graph names real devices."""
-    if program.home == "cpu":
+    if program.device == "cpu":
         return program
-    require_device(program.home)
+    require_device(program.device)
     rebuilt, tensors = _rebuilt(program, in_place=True)
     rebuilt.tensors = {}
     for device in {node.meta["val"].device for node in tensors}:
@@ -60,7 +60,7 @@ def on_own_device(program: Program) -> Program:
 
 
 def inputs_on_own_device(program: Program, flat: list[Any]) -> list[Any]:
-    if program.home == "cpu":
+    if program.device == "cpu":
         return flat
     pairs = zip(program.user_inputs, flat, strict=True)
     return [value.to(program.device_of(node)) if isinstance(value, Tensor) else value for node, value in pairs]
@@ -68,7 +68,7 @@ def inputs_on_own_device(program: Program, flat: list[Any]) -> list[Any]:
 
 def example_on_own_device(program: Program) -> Any:
     example = program.interface.example
-    if example is None or program.home == "cpu" or not is_available(program.home):
+    if example is None or program.device == "cpu" or not is_available(program.device):
         return example
-    calling = Calling(program)
+    calling = CallingConvention(program)
     return calling.unflatten_inputs(inputs_on_own_device(program, calling.flatten(*example)), builtin_only=True)

@@ -20,8 +20,9 @@ from frostfold.common.errors import UnusableInput, first_line
 from frostfold.files import devices
 from frostfold.files.layout import all_graphs
 from frostfold.files.screening import Suspicious
+from frostfold.graph import marks
 from frostfold.graph.fakes import Fakes
-from frostfold.graph.nodes import away_device, placeholders, results, subgraph
+from frostfold.graph.nodes import device_override, placeholders, results, subgraph
 from frostfold.graph.program import Interface, Program, Uncompiled, copy_module
 from frostfold.serialization.schema import parser, to_json
 
@@ -63,7 +64,7 @@ def decode(document: Any, *, in_place: bool = False) -> Program:
     inputs = dict(zip(placeholders(module.graph), decoded.signature.input_specs, strict=True))
     dialects = parser(list[str])(document.get("verifiers") or ["ATEN"])
     for node in (node for node in inputs if node.name in away):
-        node.meta["custom"] = {devices.AWAY: away[node.name]}
+        marks.DEVICE_OVERRIDE.set(node, away[node.name])
     outputs = decoded.signature.output_specs
     names_agree = all(
         spec.arg.name == node.name for node, spec in inputs.items() if isinstance(spec.arg, TensorArgument)
@@ -72,7 +73,7 @@ def decode(document: Any, *, in_place: bool = False) -> Program:
         raise ValueError("its signature does not fit its graph")
     for device in (home, *away.values()):
         torch.device(device)
-    return Program(module, inputs, outputs, {}, interface, Fakes(module.graph), dialects, home=home)
+    return Program(module, inputs, outputs, {}, interface, Fakes(module.graph), dialects, device=home)
 
 
 def _deserialize(stored: Any, ranges: dict[str, Any]) -> tuple[Any, GraphModule]:
@@ -124,9 +125,9 @@ def encode_graph(program: Program) -> Any:
         encoded = to_json(writer.serialize(program.module))
     except torch_serde.SerializeError as error:
         raise UnusableInput(f"Torch cannot save this program: {first_line(error)}") from error
-    if program.home != "cpu":
-        away = {node.name: device for node in program.inputs if (device := away_device(node))}
-        devices.move_home(encoded["graph"], program.home, away)
+    if program.device != "cpu":
+        away = {node.name: device for node in program.inputs if (device := device_override(node))}
+        devices.move_home(encoded["graph"], program.device, away)
     return encoded
 
 

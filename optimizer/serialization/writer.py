@@ -44,7 +44,7 @@ def write(
 ) -> None:
     """`graph` is the encoded graph, `made` yields the folded weights, and `state` holds the weights that change."""
     names = program.weights
-    configs: dict[layout.Shelf, dict[str, Any]] = {shelf: {} for shelf in layout.SHELVES}
+    configs: dict[layout.TensorFolder, dict[str, Any]] = {shelf: {} for shelf in layout.TENSOR_FOLDERS}
     numbers = count()
     with ExitStack() as stack:
 
@@ -82,8 +82,8 @@ def write(
             others[layout.CONSTANTS.folder + member] = memoryview(pickled.content)
             configs[layout.CONSTANTS][str(program.inputs[node].target)] = _payload(member, None)
 
-        provenance = program.provenance | {"format": layout.FORMAT_VERSION}
-        provenance["weights_checksum"] = sidecar.finish() if sidecar else None
+        checksum = sidecar.finish() if sidecar else None
+        provenance = replace(program.provenance, format=layout.FORMAT_VERSION, weights_checksum=checksum).to_json()
         documents: Any = {shelf.config(program.name): {"config": config} for shelf, config in configs.items()}
         documents |= {layout.graph_member(program.name): serde.encode(program, graph), layout.PROVENANCE: provenance}
         members: dict[str, Any] = {name: json.dumps(document).encode() for name, document in documents.items()}
@@ -101,7 +101,7 @@ def _payload(member: str, meta: Any, *, is_parameter: bool = False) -> dict[str,
     return {"path_name": member, "is_param": is_parameter, "use_pickle": meta is None, "tensor_meta": meta}
 
 
-def _free_name(shelf: layout.Shelf, prefix: str, numbers: Iterator[int], program: Program) -> str:
+def _free_name(shelf: layout.TensorFolder, prefix: str, numbers: Iterator[int], program: Program) -> str:
     """The archive's other programs keep their members."""
     names = (f"{prefix}{number}" for number in numbers)
     return next(name for name in names if shelf.folder + name not in program.other_members)

@@ -44,8 +44,7 @@ def check(
 ) -> Verification:
     """With a `budget`, that much relative L2 error is allowed. Without, only what rounding explains."""
     # A pinned program rightly refuses the sizes that the original admits.
-    is_pinned = candidate.provenance.get("options", {}).get("pin")
-    maker = InputMaker(candidate if is_pinned else original)
+    maker = InputMaker(candidate if candidate.provenance.is_pinned else original)
     cases = maker.cases(inputs)
     device = _device_for(candidate)
     if budget is None:
@@ -59,7 +58,7 @@ def check(
     try:
         _require_same_interface(original, candidate)
         candidates = [Runner(candidate, device)]
-        if candidate.provenance.get("options", {}).get("target", "portable") != "portable" or marked_layers(candidate):
+        if candidate.provenance.target != "portable" or marked_layers(candidate):
             candidates.append(Runner(candidate, device, as_loaded=True))
         # Each device has its own random numbers.
         is_random = any(map(ops.is_random, walk(original.graph)))
@@ -74,7 +73,7 @@ def check(
 
 
 def _device_for(program: Program) -> str:
-    return program.home if is_available(program.home) else "cpu"
+    return program.device if is_available(program.device) else "cpu"
 
 
 def _tolerance(program: Program) -> float:

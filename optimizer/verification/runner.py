@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from frostfold.analysis.effects import volatile_values
-from frostfold.graph.calling import Calling
+from frostfold.graph.calling import CallingConvention
 from frostfold.graph.devices import full_precision
 from frostfold.graph.nodes import byte_size, placeholders, results
 from frostfold.graph.program import Program, copy_module
@@ -24,14 +24,14 @@ class Runner:
 
     def __init__(self, program: Program, device: str, *, as_loaded: bool = False) -> None:
         """`device` is the program's home, or the CPU, on which any program can stand in for itself."""
-        self._placed = replace(program, home=device)
+        self._placed = replace(program, device=device)
         program = on_own_device(self._placed)
         volatile = volatile_values(program)
         self._initial = {node: tensor for node, tensor in program.tensors.items() if node in volatile}
         self._own = clone_together(self._initial)
         self._program = program = replace(program, tensors=program.tensors | self._own)
         self.state = {name: self._own[node] for node, name in program.weights.items() if node in self._own}
-        self.calling = Calling(program)
+        self.calling = CallingConvention(program)
         self._start = self._as_loaded if as_loaded else self._as_stock
         self._run = self._start()
 
@@ -40,7 +40,7 @@ class Runner:
         self.calling.check(inputs)
         tensors = clone_together({index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)})
         inputs = inputs_on_own_device(self._placed, [tensors.get(index, value) for index, value in enumerate(inputs)])
-        device = torch.device(self._placed.home)
+        device = torch.device(self._placed.device)
         gpus = [device.index or 0] if device.type == "cuda" else []
         with torch.random.fork_rng(devices=gpus), full_precision(device):
             for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
@@ -66,7 +66,7 @@ class Runner:
 
     def _as_loaded(self) -> Callable[[list[Any]], list[Any]]:
         is_large = sum(map(byte_size, self._program.tensors)) > PACKED_ALLOWANCE
-        module, calling = LoadedProgram(self._program.copy(), frugal=is_large), self.calling
+        module, calling = LoadedProgram(self._program.copy(), pack_per_call=is_large), self.calling
 
         def run(inputs: list[Any]) -> list[Any]:
             args, kwargs = calling.unflatten_inputs(inputs)

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import frostfold
 from frostfold.precision.observers import Clipping, MinMax
-from frostfold.precision.sensitivity import Study
+from frostfold.precision.sensitivity import Sensitivity
 from frostfold.verification.compare import relative_error
 from tests.precision.models import error, mlp, precisions, tokens
 from tests.support import Model, export, randn, save
@@ -37,9 +37,9 @@ def test_auto_spends_the_budget_where_it_costs_least(lowered, budget, loud, quie
 
 
 def test_auto_chooses_again_if_the_file_is_over_budget(lowered, monkeypatch):
-    measured = Study.error_of
-    monkeypatch.setattr(Study, "error_of", lambda self, choices: measured(self, choices) / 2)
-    monkeypatch.setattr(Study, "_errors_alone", lambda *_: {"fp32": 0.0, "bf16": 1e-5, "int8": 1e-4})
+    measured = Sensitivity.error_of
+    monkeypatch.setattr(Sensitivity, "error_of", lambda self, choices: measured(self, choices) / 2)
+    monkeypatch.setattr(Sensitivity, "_errors_alone", lambda *_: {"fp32": 0.0, "bf16": 1e-5, "int8": 1e-4})
     report = lowered(two_paths(), tokens, "auto", max_error=0.0022)[0]
     assert report.verification.error <= 0.0022
     assert "chose again" in report.warnings[0]

@@ -115,7 +115,7 @@ def narrow(g: Rewriter, wide: Node, to: torch.dtype) -> Node:
         others = ((axis, *range(2, value.dim())) for axis in (0, 1))
         largest = torch.cat([torch.maximum(value.amax(axes), -value.amin(axes)) for axes in others])  # of each channel
         if bool(((largest < limits.tiny) & (largest > _NEGLIGIBLE)).any()):
-            raise Refusal(f"the folded weight is too small for {name}")
+            raise Refusal(f"the folded weight is too small for {name}", "Export the model in a wider dtype.")
     return build.cast(g, wide, to)
 
 

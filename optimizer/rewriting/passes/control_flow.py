@@ -10,9 +10,10 @@ from torch.fx import GraphModule, Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.constants import Constants
-from frostfold.analysis.effects import KEPT, Effects, has_data_dependent_size, is_kept
+from frostfold.analysis.effects import Effects, has_data_dependent_size, is_kept
 from frostfold.folding.evaluate import Evaluator
 from frostfold.folding.partition import free_base
+from frostfold.graph import marks
 from frostfold.graph.nodes import (
     add_placeholder,
     ancestors,
@@ -97,7 +98,7 @@ def _lift(program: Program, call: Node, body: GraphModule, constants: Constants,
     scope = _as_program(program, body, fixed)
     lift_constants(scope, journal)
     for node in filter(ops.may_fail_on_values, body.graph.nodes):
-        node.meta[KEPT] = True  # the branch may be there to keep it from running
+        marks.KEPT.set(node, True)  # the branch may be there to keep it from running
     inside = Constants(scope, Effects(scope))
     read = (source for node in body.graph.nodes if node not in inside for source in node.all_input_nodes)
     bases = dict.fromkeys(free_base(source) for source in read if source in inside)

@@ -12,8 +12,8 @@ from torch.fx import Node
 from frostfold.analysis.constants import Constants
 from frostfold.analysis.effects import Effects
 from frostfold.folding.evaluate import SMALL
-from frostfold.graph.fakes import describe
-from frostfold.graph.nodes import away_device, byte_size, fake, is_tensor, restore_order
+from frostfold.graph.fakes import argument_key
+from frostfold.graph.nodes import byte_size, device_override, fake, is_tensor, restore_order
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import compact, raw_bytes
 from frostfold.rewriting.journal import Journal
@@ -39,7 +39,9 @@ def _merge(duplicate: Node, original: Node, journal: Journal) -> bool:
 
 def pool_tied_weights(program: Program, journal: Journal) -> None:
     """Two names for the same memory. This comes first, so that rules see which weights are shared."""
-    groups = _grouped(program.tensors, lambda node: (program.tensors[node].data_ptr(), describe(program.tensors[node])))
+    groups = _grouped(
+        program.tensors, lambda node: (program.tensors[node].data_ptr(), argument_key(program.tensors[node]))
+    )
     if not groups:
         return
     constants = Constants(program, Effects(program))
@@ -76,7 +78,7 @@ def pool_equal_values(g: Rewriter) -> bool:
 
     merged = []
     for shaped_alike in _grouped(
-        filter(is_candidate, program.graph.nodes), lambda node: (describe(fake(node)), away_device(node))
+        filter(is_candidate, program.graph.nodes), lambda node: (argument_key(fake(node)), device_override(node))
     ):
         for alike in (group for ends_alike in _grouped(shaped_alike, ends) for group in _grouped(ends_alike, checksum)):
             distinct: list[Node] = []

@@ -10,7 +10,7 @@ from frostfold.analysis.shapes import doubtful_shapes
 from frostfold.graph.nodes import (
     arguments,
     aten,
-    away_device,
+    device_override,
     expression,
     fake,
     is_tensor,
@@ -88,6 +88,6 @@ def _is_idle_cast(node: Node, sure: SureDtypes) -> bool:
     keeps_memory = not given.get("copy") and given.get("memory_format") in (None, torch.preserve_format)
     return (
         keeps_memory
-        and away_device(node) == away_device(operand(node))
+        and device_override(node) == device_override(operand(node))
         and (before.dtype, before.device, before.layout) == (after.dtype, after.device, after.layout)
     )

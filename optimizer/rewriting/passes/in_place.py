@@ -10,6 +10,7 @@ from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects, has_data_dependent_size, is_kept, under_mode_switch
 from frostfold.analysis.liveness import can_overwrite, has_type_of, is_last_use
 from frostfold.analysis.shapes import doubtful_shapes
+from frostfold.graph import marks
 from frostfold.graph.nodes import (
     aten,
     is_getitem,
@@ -17,7 +18,6 @@ from frostfold.graph.nodes import (
 )
 from frostfold.graph.program import Program
 
-_WAS_IN_PLACE = "frostfold_was_in_place"
 _ELEMENTWISE = ops.named(
     "masked_fill fill tril triu hardtanh hardswish hardsigmoid leaky_relu elu selu celu gelu silu mish relu6 "
     "threshold clamp clip __and__ __or__ __xor__"
@@ -63,7 +63,7 @@ def make_functional(program: Program) -> bool:
             continue
         if has_type_of(program.fakes.infer(_twin(op), node.args, node.kwargs), node):
             node.target, changed = _twin(op), True
-            node.meta[_WAS_IN_PLACE] = True
+            marks.WAS_IN_PLACE.set(node, True)
     return changed
 
 
@@ -74,7 +74,7 @@ def reuse_temporaries(program: Program, *, everywhere: bool) -> None:
     chosen = [
         node
         for node in position
-        if (everywhere or _WAS_IN_PLACE in node.meta) and effects.is_stable(node)
+        if (everywhere or marks.WAS_IN_PLACE.is_on(node)) and effects.is_stable(node)
         if isinstance(node.target, OpOverload) and _twin(node.target) and can_overwrite(node, operand(node), position)
         # Autograd refuses a write to a piece of a split, if an input requires grad.
         if not any(is_getitem(view) and ops.aliased_inputs(view) for view in ops.storage_of(operand(node)))

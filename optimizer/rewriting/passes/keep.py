@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from torch.fx import Node
 
-from frostfold.analysis.effects import KEPT
 from frostfold.common.errors import UnusableInput, suggestion
+from frostfold.graph import marks
 from frostfold.graph.nodes import module_paths, walk
 from frostfold.graph.program import Program
 
@@ -24,7 +24,7 @@ def mark_kept(program: Program, keep: Iterable[str | Callable[[Node], bool]]) ->
         else:
             chosen = list(filter(selector, nodes))
         for node in chosen:
-            node.meta[KEPT] = True
+            marks.KEPT.set(node, True)
 
 
 def matches(name: str, pattern: str) -> bool:

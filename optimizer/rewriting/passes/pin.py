@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from frostfold.analysis.shapes import doubtful_shapes
 from frostfold.common.errors import InputRejected, UnusableInput, suggestion
-from frostfold.graph.calling import Calling
+from frostfold.graph.calling import CallingConvention
 from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.nodes import SYMBOLIC_SCALARS, example, fake, subgraphs
 from frostfold.graph.program import Program
@@ -40,7 +40,7 @@ def resolve_pins(program: Program, pins: Mapping[str, int]) -> dict[Any, int]:
 
 
 def pin(program: Program, values: dict[Any, int]) -> None:
-    maker, calling = InputMaker(program), Calling(program)
+    maker, calling = InputMaker(program), CallingConvention(program)
     sizes = maker.sizes_near(values)
     if sizes is None:
         raise UnusableInput("--pin: the program's guards reject these sizes.")

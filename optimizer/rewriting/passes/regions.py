@@ -16,7 +16,7 @@ from frostfold.analysis import ops
 from frostfold.analysis.effects import has_data_dependent_size, is_kept
 from frostfold.common.errors import UnusableInput
 from frostfold.graph.fakes import Fakes
-from frostfold.graph.nodes import aten, away_device, fake, inherit_origin, is_tensor, operand, subgraph
+from frostfold.graph.nodes import aten, device_override, fake, inherit_origin, is_tensor, operand, subgraph
 from frostfold.graph.program import Program
 from frostfold.graph.subgraphs import can_inline, inline, outline
 from frostfold.rewriting.journal import Journal
@@ -71,11 +71,11 @@ def _plan_casts(program: Program, settings: tuple[Any, ...], body: GraphModule) 
     device, low, enabled = settings
     nodes = [node for node in body.graph.nodes if node.op == "call_function"]
     on_device = any(
-        is_tensor(node) and (away_device(node) or program.home).startswith(device) for node in body.graph.nodes
+        is_tensor(node) and (device_override(node) or program.device).startswith(device) for node in body.graph.nodes
     )
     if not enabled or not on_device:
         return {}
-    if program.home != "cpu" or any(has_data_dependent_size(node) or ops.switches_mode(node) for node in nodes):
+    if program.device != "cpu" or any(has_data_dependent_size(node) or ops.switches_mode(node) for node in nodes):
         return None
     plan = {node: _observe(program.fakes, node, low) for node in nodes}
     stuck = [node for node, casts in plan.items() if casts is None]

@@ -15,7 +15,7 @@ from frostfold.graph.program import Program
 def correct_strides(program: Program) -> None:
     """Export gives a batch norm the layout of a permuted input. The CPU's kernel does not."""
     corrected: set[Node] = set()
-    for node in program.graph.nodes if program.home == "cpu" else ():
+    for node in program.graph.nodes if program.device == "cpu" else ():
         if packet(node) not in BATCH_NORMS and corrected.isdisjoint(node.all_input_nodes):
             continue
         if node.op != "call_function" or ops.is_opaque(node) or ops.changes_metadata(node) or ops.is_check(node):

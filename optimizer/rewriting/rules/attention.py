@@ -120,7 +120,10 @@ def _additive_mask(g: Rewriter, scores: Scores) -> Node | None:
                 or (fill <= _ABSORBING and is_innermost)
                 or (is_never_all and _has_live_rows(g, mask, -1))
             ):
-                raise Refusal(f"filling scores with {fill:g} differs from adding it, where a whole row is masked")
+                raise Refusal(
+                    f"filling scores with {fill:g} differs from adding it, where a whole row is masked",
+                    "Fill masked scores with -inf.",
+                )
         total = build.add(g, total, build.cast(g, mask, dtype(like)))
     return total
 
@@ -149,7 +152,9 @@ def recognize_attention(g: Rewriter, node: Node) -> Replacement:
     if dtype(softmax).itemsize < dtype(node).itemsize:
         return None
     if sum(g.op(user) is not aten.full_like for user in softmax.users) > 1:
-        raise Refusal("the attention weights are also used elsewhere")
+        raise Refusal(
+            "the attention weights are also used elsewhere", "It would go if the model had no other use for that value."
+        )
     first = int(g.op(scores.product) is aten.baddbmm)
     queries, query_scale = _without_scale(g, operand(scores.product, first))
     keys, key_scale = _untransposed(g, operand(scores.product, first + 1))

@@ -38,12 +38,17 @@ def fold_into_preceding(g: Rewriter, node: Node) -> Replacement:
     for view in views:
         axes = [None if axis is None else axis_before(view, axis) for axis in axes]
     if axes not in ([], [layer.axis]):
-        raise Refusal("the constant varies along another axis than the layer's channels")
+        raise Refusal(
+            "the constant varies along another axis than the layer's channels",
+            "Only a constant with one value for each channel can fold.",
+        )
     if any(len(value.users) > 1 for value in (*views, source)):
-        raise Refusal("the layer's own output is also used elsewhere")
+        raise Refusal(
+            "the layer's own output is also used elsewhere", "It would go if the model had no other use for that value."
+        )
     result = scale_outputs(g, layer, *affine.vectors(g, layer.channels)).build(g)
     for view in reversed(views):
-        result = build.again(g, view, result)
+        result = build.clone_with_input(g, view, result)
     return result
 
 
@@ -53,9 +58,15 @@ def _readers(g: Rewriter, node: Node, axes: tuple[int, ...], shifts: bool) -> li
     if not layers or len(layers) < len(node.users):
         return None
     if any(axes not in ((), (layer.axis,)) for layer in layers):
-        raise Refusal("the constant varies along another axis than the next layer's channels")
+        raise Refusal(
+            "the constant varies along another axis than the next layer's channels",
+            "Only a constant with one value for each channel can fold.",
+        )
     if shifts and any(layer.is_padded or layer.geometry.transposed for layer in layers):
-        raise Refusal("the next layer pads its input, and the shift must not reach the padding")
+        raise Refusal(
+            "the next layer pads its input, and the shift must not reach the padding",
+            "Pad before the shift, or drop the padding.",
+        )
     return layers
 
 

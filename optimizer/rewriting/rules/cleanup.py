@@ -4,8 +4,9 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.analysis.layouts import RESTORES_LAYOUT, has_same_layout
-from frostfold.graph.fakes import describe
+from frostfold.analysis.layouts import has_same_layout
+from frostfold.graph import marks
+from frostfold.graph.fakes import argument_key
 from frostfold.graph.nodes import arguments, aten, dtype, fake, is_static, is_tensor, operand, rank, shape
 from frostfold.rewriting import build
 from frostfold.rewriting.rewriter import Rewriter
@@ -15,7 +16,7 @@ _END = 2**63 - 1
 
 
 def _identity(node: Node) -> object:
-    return node.target, describe(node.args), describe(dict(node.kwargs))
+    return node.target, argument_key(node.args), argument_key(dict(node.kwargs))
 
 
 @rule("common-subexpression", None, exact=True)
@@ -35,7 +36,7 @@ def drop_copy(g: Rewriter, node: Node) -> Replacement:
     if g.op(node) in ops.CASTS and source not in g.sure_dtypes:
         return None
     sets_layout = g.op(node) is aten.contiguous or given.get("memory_format") not in (None, torch.preserve_format)
-    if sets_layout and (RESTORES_LAYOUT in node.meta.get("custom", ()) or not g.layouts_are_free):
+    if sets_layout and (marks.RESTORES_LAYOUT.is_on(node) or not g.layouts_are_free):
         return None
     if any(map(ops.loses_precision_by_layout, node.users)):
         return None
@@ -80,7 +81,7 @@ def drop_round_trip(g: Rewriter, node: Node) -> Replacement:
         return None
     source = operand(wide)
     is_lossless = dtype(wide).is_floating_point and dtype(wide).itemsize > dtype(node).itemsize
-    same = source in g.sure_dtypes and describe(fake(source)) == describe(fake(node))
+    same = source in g.sure_dtypes and argument_key(fake(source)) == argument_key(fake(node))
     return source if is_lossless and same and g.layouts_are_free else None
 
 
@@ -138,7 +139,9 @@ def fold_padding(g: Rewriter, node: Node) -> Replacement:
     if not sides or given.get("transposed") or isinstance(own, str) or not is_static(own):
         return None
     if any(left != right for left, right in sides):
-        raise Refusal("the padding differs between the two sides, and a convolution pads both alike")
+        raise Refusal(
+            "the padding differs between the two sides, and a convolution pads both alike", "Pad both sides alike."
+        )
     own = list(own) * (len(sides) if len(own) == 1 else 1)
     padding = [mine + extra for mine, (extra, _) in zip(own, sides, strict=True)]
     return g.call_by_name(g.op(node).default, given | {"input": operand(given["input"]), "padding": padding})

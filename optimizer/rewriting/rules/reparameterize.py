@@ -74,7 +74,7 @@ def _compose(g: Rewriter, outer: Layer, inner: Layer) -> Layer:
 def _sum(g: Rewriter, left: Layer, right: Layer, factor: float) -> Layer:
     """Kernels are padded with zeros to one size, around a common centre."""
     if left.geometry.padding is None or right.geometry.padding is None:
-        raise Refusal("a branch pads unevenly")
+        raise Refusal("a branch pads unevenly", "Pad both sides alike.")
     if (left.geometry.stride, left.geometry.groups) != (right.geometry.stride, right.geometry.groups):
         raise Refusal("the branches differ in stride or groups")
     kernel, padding, dilation = [], [], []
@@ -114,7 +114,7 @@ def _collapse(g: Rewriter, root: Node, wanted_layers: int) -> Replacement:
     # An estimate from below, to spare building what cannot pay.
     budget = sum(map(_cost, layers.values()))
     if shape(root)[first.axis] * shape(source)[first.axis] // first.geometry.groups > budget:
-        raise Refusal("one layer would do more work than these together")
+        raise Refusal("one layer would do more work than these together", "Nothing to gain: it is faster as it is.")
 
     forms: dict[Node, Layer] = {}
 
@@ -132,7 +132,7 @@ def _collapse(g: Rewriter, root: Node, wanted_layers: int) -> Replacement:
             factor = given["alpha"] * (1 if g.op(node) is aten.add else -1)
             forms[node] = _sum(g, form(given["self"]), form(given["other"]), factor)
     if _cost(forms[root]) > budget:
-        raise Refusal("one layer would do more work than these together")
+        raise Refusal("one layer would do more work than these together", "Nothing to gain: it is faster as it is.")
     return forms[root].build(g)
 
 

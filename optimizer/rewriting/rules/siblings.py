@@ -40,10 +40,13 @@ def mergeable(g: Rewriter, node: Node) -> list[Layer]:
     free = [
         other
         for other in layers
-        if other.node not in g.effects.returned and not any(map(g.effects.minds_layout, other.node.users))
+        if other.node not in g.effects.returned and not any(map(g.effects.needs_strides, other.node.users))
     ]
     if layer not in free:
-        raise Refusal("its result must be a tensor of its own, which would take a copy")
+        raise Refusal(
+            "its result must be a tensor of its own, which would take a copy",
+            "It would go if the model did not return that value.",
+        )
     return free if len(free) > 1 else []
 
 

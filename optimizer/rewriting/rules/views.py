@@ -52,7 +52,7 @@ def merge_reshapes(g: Rewriter, node: Node) -> Replacement:
     if len(inner.users) > 1 and not is_contiguous(fake(source)) and not ops.is_true_view(inner):
         return None
     if g.op(node) is aten.reshape and shape(source) != shape(node):
-        return build.again(g, node, source)
+        return build.clone_with_input(g, node, source)
     return build.reshape(g, source, shape(node))
 
 

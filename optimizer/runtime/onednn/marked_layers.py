@@ -11,7 +11,7 @@ from frostfold.analysis import ops
 from frostfold.analysis.effects import volatile_values
 from frostfold.analysis.layouts import has_same_layout
 from frostfold.analysis.liveness import can_overwrite
-from frostfold.graph.marks import MARK
+from frostfold.graph import marks
 from frostfold.graph.nodes import (
     arguments,
     aten,
@@ -34,21 +34,21 @@ _LAYERS = (aten.linear.default, aten.conv2d.default)
 
 
 def marked_layers(program: Program) -> list[Node]:
-    return [node for node in program.graph.nodes if node.target in _LAYERS and MARK in node.meta.get("custom", ())]
+    return [node for node in program.graph.nodes if node.target in _LAYERS and marks.LOW_PRECISION.is_on(node)]
 
 
 def unmarked(program: Program) -> Program:
     """A copy whose layers compute just what the file says."""
     copy = program.copy()
     for node in marked_layers(copy):
-        node.meta["custom"] = {key: value for key, value in node.meta["custom"].items() if key != MARK}
+        marks.LOW_PRECISION.remove(node)
     return copy
 
 
 def install_kernels(program: Program) -> dict[Node, Callable[[], Kernel]]:
     """Turn marked layers into oneDNN ops, with epilogues. Returns what makes a kernel for each of the others."""
     layers = marked_layers(program)
-    if not layers or program.home != "cpu" or program.weights_may_change or not torch.backends.mkldnn.is_available():
+    if not layers or program.device != "cpu" or program.weights_may_change or not torch.backends.mkldnn.is_available():
         return {}
     volatile = volatile_values(program)
     tensors = {node: tensor for node, tensor in program.tensors.items() if node not in volatile}
@@ -61,7 +61,7 @@ def install_kernels(program: Program) -> dict[Node, Callable[[], Kernel]]:
             if not low_precision.is_native(half):
                 callees[node] = partial(_widened, tensors[weight], shapes)
         elif _is_dequantized(weight, tensors) and given["bias"]:
-            levels = Levels(**node.meta["custom"][MARK])
+            levels = Levels(**marks.LOW_PRECISION.get(node) or {})
             callees[node] = partial(
                 low_precision.int8, tensors[operand(weight)], tensors[operand(weight, 1)], levels, shapes
             )

@@ -15,7 +15,7 @@ from frostfold.analysis.effects import volatile_values
 from frostfold.analysis.finite import finite_values
 from frostfold.analysis.liveness import can_overwrite
 from frostfold.common.sizes import MIB
-from frostfold.graph.marks import AT_LOAD
+from frostfold.graph import marks
 from frostfold.graph.nodes import (
     add_placeholder,
     arguments,
@@ -45,7 +45,7 @@ Packing = tuple[list[Node], Callable[..., Any], tuple[Any, ...]]
 def plan_packing(program: Program) -> dict[Node, list[Packing]]:
     """Point each kernel at a placeholder for its packed weight. Returns how to pack each weight."""
     layers = [node for node in program.graph.nodes if packet(node) in KERNELS or _planned_kernel(node)]
-    if not layers or program.home != "cpu":
+    if not layers or program.device != "cpu":
         return {}
     volatile = volatile_values(program)
     packings: dict[Node, list[Packing]] = {}
@@ -95,7 +95,7 @@ def packing_callees(packings: dict[Node, list[Packing]]) -> dict[Node, Any]:
 
 def _planned_kernel(node: Node) -> str | None:
     """The kernel that was chosen for an `aten.linear`, if this build of torch has it."""
-    planned = node.meta.get("custom", {}).get(AT_LOAD) if node.target is aten.linear.default else None
+    planned = marks.PACKED_KERNEL.get(node) if node.target is aten.linear.default else None
     has_it = (
         planned
         and kernels.has_onednn(dtype(node))

@@ -23,8 +23,8 @@ NAMES = (
 
 class Target:
     def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
-        if program.home != "cpu":
-            raise UnusableInput(f"--target cpu needs a CPU program, and this one runs on {program.home}.")
+        if program.device != "cpu":
+            raise UnusableInput(f"--target cpu needs a CPU program, and this one runs on {program.device}.")
         self._tuner = Tuner(progress)
 
     def stages(self) -> list[tuple[Rule, ...]]:

@@ -45,7 +45,7 @@ def _kernel_behind(g: Rewriter, node: Any, through: frozenset[Any] = ops.PERMUTE
 
 def _viewed_again(g: Rewriter, result: Node, views: list[Node]) -> Node:
     for view in reversed(views):
-        result = build.again(g, view, result)
+        result = build.clone_with_input(g, view, result)
     return result
 
 

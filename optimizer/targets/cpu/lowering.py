@@ -11,8 +11,8 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.layouts import channels_last_order, inverse, is_channels_last, is_contiguous, is_in_order
+from frostfold.graph import marks
 from frostfold.graph.geometry import Geometry
-from frostfold.graph.marks import AT_LOAD
 from frostfold.graph.nodes import aten, dtype, example_shape, fake, inherit_origin, is_static, operand, rank, shape
 from frostfold.graph.tensors import channels_last
 from frostfold.report.records import KernelChoice
@@ -166,7 +166,10 @@ class Lowering:
         if layer is None or not _has_choice(layer):
             return None
         if layer.kernel and is_contiguous(fake(layer.input)) and all(map(ops.loses_precision_by_layout, node.users)):
-            raise Refusal("its result would be converted straight back from channels-last")
+            raise Refusal(
+                "its result would be converted straight back from channels-last",
+                "Nothing to gain: it is faster as it is.",
+            )
         problems = problems_of(layer)
         choice = _choose(self._tuner, problems)
         result = None
@@ -176,7 +179,7 @@ class Lowering:
                 choice = replace(choice, stored=kernels.ONEDNN)
                 result = _emit(g, layer, choice.stored, relayout=False)
         elif choice.loaded != kernels.ATEN and (layer.bias is None or is_contiguous(fake(layer.bias))):
-            node.meta["custom"] = node.meta.get("custom", {}) | {AT_LOAD: choice.loaded}
+            marks.PACKED_KERNEL.set(node, choice.loaded)
         self._chosen[node] = (str(problems[0]), choice)
         return result
 

@@ -30,7 +30,7 @@ _NEEDS_A_CPU_OPERAND = (
 
 class Target:
     def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
-        self._device = "cuda:0" if program.home == "cpu" else program.home
+        self._device = "cuda:0" if program.device == "cpu" else program.device
         self._tuner = Tuner(progress, self._device) if is_available(self._device) else None
 
     def stages(self) -> list[tuple[Rule, ...]]:
@@ -43,11 +43,11 @@ class Target:
                 raise UnusableInput(
                     f"--target cuda: {node.target} works only on the CPU. Start from the original export."
                 )
-            if rewriter.program.home == "cpu" and any(mark in str(node.target) for mark in _NEEDS_A_CPU_OPERAND):
+            if rewriter.program.device == "cpu" and any(mark in str(node.target) for mark in _NEEDS_A_CPU_OPERAND):
                 raise UnusableInput(
                     f"--target cuda: {node.target} needs an operand that stays on the CPU. Export the model on a GPU."
                 )
-        rewriter.program.home = self._device
+        rewriter.program.device = self._device
         if self._tuner is None:
             return []
         lowering = convs.Lowering(rewriter, self._tuner, self._device)

@@ -1,0 +1,48 @@
+"""What a file records about the run of frostfold that wrote it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """The field names are the stored keys. A plain export has the defaults."""
+
+    version: str | None = None
+    #: The options that shaped the program, as `Options.recorded` gives them.
+    options: dict[str, Any] = field(default_factory=dict)
+    #: The size of the first export's weights, from which growth is counted however often it is optimized.
+    source_weight_bytes: int | None = None
+    source_fingerprint: str | None = None
+    format: int = 0
+    #: Pairs the program with its safetensors file.
+    weights_checksum: str | None = None
+
+    @classmethod
+    def from_json(cls, recorded: Mapping[str, Any]) -> Self:
+        return cls(**{each.name: recorded[each.name] for each in fields(cls) if each.name in recorded})
+
+    def to_json(self) -> dict[str, Any]:
+        """A key that a reader would take for a number is left out rather than null."""
+        stored = asdict(self)
+        if self.source_weight_bytes is None:
+            del stored["source_weight_bytes"]
+        return stored
+
+    @property
+    def target(self) -> str:
+        return str(self.options.get("target", "portable"))
+
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.options.get("exact"))
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.options.get("pin"))
+
+    @property
+    def max_error(self) -> float | None:
+        """The budget of a lower precision."""
+        return self.options.get("max_error")

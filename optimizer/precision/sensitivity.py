@@ -18,7 +18,7 @@ from frostfold.precision.search import Tradeoff
 from frostfold.precision.sites import BF16, FP32, INT8
 from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rewriter import Rewriter
-from frostfold.targets.tuning import Tuner
+from frostfold.targets.tuning import Tuner, this_processor
 from frostfold.verification.compare import relative_error
 
 # Each layer is tried alone on as many inputs as this many multiplications in all allow.
@@ -60,7 +60,7 @@ class Sensitivity:
             self._prepare(watch.g, layer, watch.observers[name])
         self._expected = [self._run(case, {}) for case in self._cases]
 
-        tuner = Tuner(progress)
+        tuner = Tuner(progress, this_processor())
         times = {name: trials.microseconds(tuner, watch.layers[name], self.schemes[name]) for name in self.schemes}
         tuner.save()
         progress("Trying layers")

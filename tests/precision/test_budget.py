@@ -17,14 +17,18 @@ from tests.support import Model, export, randn, save
 
 
 def two_paths():
-    """The output hardly depends on one layer, and wholly on the other."""
-    return Model(
-        lambda m, x: m.loud(x) + m.quiet(x.sin()).tanh() * 0.01, loud=nn.Linear(64, 64), quiet=nn.Linear(64, 64)
-    )
+    """The output hardly depends on one layer, and wholly on the other.
+
+    A processor without VNNI or bf16 rounds only the weights. The large diagonal makes int8's weights coarse, so that
+    on any processor the loud layer costs about 0.017 in int8, and at most 0.003 in bf16.
+    """
+    loud = nn.Linear(64, 64)
+    loud.weight.data += torch.eye(64)
+    return Model(lambda m, x: m.loud(x) + m.quiet(x.sin()).tanh() * 0.01, loud=loud, quiet=nn.Linear(64, 64))
 
 
 @pytest.mark.parametrize(
-    ("budget", "loud", "quiet"), [(0.05, "int8", "int8"), (0.005, "bf16", "int8"), (1e-6, "fp32", "fp32")]
+    ("budget", "loud", "quiet"), [(0.05, "int8", "int8"), (0.008, "bf16", "int8"), (1e-6, "fp32", "fp32")]
 )
 def test_auto_spends_the_budget_where_it_costs_least(lowered, budget, loud, quiet):
     model, x = two_paths(), tokens()
@@ -38,10 +42,10 @@ def test_auto_spends_the_budget_where_it_costs_least(lowered, budget, loud, quie
 
 def test_auto_chooses_again_if_the_file_is_over_budget(lowered, monkeypatch):
     measured = Sensitivity.error_of
-    monkeypatch.setattr(Sensitivity, "error_of", lambda self, choices: measured(self, choices) / 2)
+    monkeypatch.setattr(Sensitivity, "error_of", lambda self, choices: measured(self, choices) / 3)
     monkeypatch.setattr(Sensitivity, "_errors_alone", lambda *_: {"fp32": 0.0, "bf16": 1e-5, "int8": 1e-4})
-    report = lowered(two_paths(), tokens, "auto", max_error=0.0022)[0]
-    assert report.verification.error <= 0.0022
+    report = lowered(two_paths(), tokens, "auto", max_error=0.012)[0]
+    assert report.verification.error <= 0.012
     assert "chose again" in report.warnings[0]
 
 

@@ -11,7 +11,7 @@ from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Rule
 from frostfold.targets import around_attention
 from frostfold.targets.cpu import attention, epilogues, lowering, small_ops
-from frostfold.targets.tuning import Tuner
+from frostfold.targets.tuning import Tuner, this_processor
 
 NAMES = (
     lowering.NAME,
@@ -25,7 +25,7 @@ class Target:
     def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
         if program.device != "cpu":
             raise UnusableInput(f"--target cpu needs a CPU program, and this one runs on {program.device}.")
-        self._tuner = Tuner(progress)
+        self._tuner = Tuner(progress, this_processor())
 
     def stages(self) -> list[tuple[Rule, ...]]:
         """These run together with the portable rules."""

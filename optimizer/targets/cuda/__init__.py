@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import torch
+
 from frostfold.common.errors import UnusableInput
 from frostfold.graph.devices import is_available
 from frostfold.graph.nodes import walk
@@ -31,7 +33,7 @@ _NEEDS_A_CPU_OPERAND = (
 class Target:
     def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
         self._device = "cuda:0" if program.device == "cpu" else program.device
-        self._tuner = Tuner(progress, self._device) if is_available(self._device) else None
+        self._tuner = Tuner(progress, torch.cuda.get_device_name(self._device)) if is_available(self._device) else None
 
     def stages(self) -> list[tuple[Rule, ...]]:
         return [rules.MERGES, around_attention.RULES]

@@ -18,6 +18,7 @@ from frostfold.common.gc_pause import collector_paused
 from frostfold.files import layout, limits, screening, wrong_file
 from frostfold.files.mapping import map_spans
 from frostfold.files.provenance import Provenance
+from frostfold.files.stamps import FileStamp
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, struct.error, NotImplementedError, RuntimeError, OSError)
@@ -27,6 +28,7 @@ _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, Asser
 class Archive:
     def __init__(self, path: Path, file: IO[bytes], opened: zipfile.ZipFile) -> None:
         self.path, self._file, self._zip = path, file, opened
+        self.stamp = FileStamp.of(path)
         self.size = path.stat().st_size
         files = {info.filename.replace("\\", "/"): info for info in opened.infolist()}
         files = {name: info for name, info in files.items() if not name.endswith("/")}

@@ -1,14 +1,18 @@
 """Maps stretches of a file into memory. The mappings are private, so a write never reaches the file."""
 
+import gc
 import mmap
 import os
+import sys
 from collections.abc import Mapping
 from typing import IO
 
 from frostfold.common.sizes import GIB
 
 # Linux refuses one private mapping that is larger than its memory, and each mapping holds a file descriptor.
-_WINDOW = GIB
+WINDOW = GIB
+#: Windows neither renames nor removes a file while it is mapped.
+MAPPING_LOCKS_FILE = sys.platform == "win32"
 
 
 def map_spans(file: IO[bytes], spans: Mapping[str, tuple[int, int]]) -> dict[str, memoryview]:
@@ -18,9 +22,16 @@ def map_spans(file: IO[bytes], spans: Mapping[str, tuple[int, int]]) -> dict[str
     for name, (start, end) in sorted(spans.items(), key=lambda item: item[1]):
         if not 0 <= start <= end <= size:
             raise EOFError(f"'{name}' reaches past the end of the file")
-        if start < end > first + len(window):
+        is_empty, is_in_window = start == end, end <= first + len(window)
+        if not is_empty and not is_in_window:
             first = start - start % mmap.ALLOCATIONGRANULARITY
-            length = min(max(_WINDOW, end - first), size - first)
+            length = min(max(WINDOW, end - first), size - first)
             window = memoryview(mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=first))
         views[name] = window[start - first : end - first]
     return views
+
+
+def close_unused_mappings() -> None:
+    """Call this before a file that was mapped is renamed or removed. A graph is a cycle, and outlives its last use."""
+    if MAPPING_LOCKS_FILE:
+        gc.collect()

@@ -18,16 +18,19 @@ class Provenance:
     format: int = 0
     #: Pairs the program with its safetensors file.
     weights_checksum: str | None = None
+    #: The names of the rules that the run knew. None in a file from before they were recorded.
+    rules: list[str] | None = None
 
     @classmethod
     def from_json(cls, recorded: Mapping[str, Any]) -> Self:
         return cls(**{each.name: recorded[each.name] for each in fields(cls) if each.name in recorded})
 
     def to_json(self) -> dict[str, Any]:
-        """A key that a reader would take for a number is left out rather than null."""
+        """A key that a reader would take for a number or a list is left out rather than null."""
         stored = asdict(self)
-        if self.source_weight_bytes is None:
-            del stored["source_weight_bytes"]
+        for key in ("source_weight_bytes", "rules"):
+            if stored[key] is None:
+                del stored[key]
         return stored
 
     @property

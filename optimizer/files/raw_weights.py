@@ -11,6 +11,7 @@ from frostfold.common.errors import UnusableInput, first_line
 from frostfold.files import layout, limits
 from frostfold.files.container import Archive
 from frostfold.files.mapping import map_spans
+from frostfold.files.stamps import FileStamp
 
 
 class RawWeights:
@@ -22,6 +23,8 @@ class RawWeights:
         self.sidecar: Path | None = None
         #: By weight. Each is contiguous.
         self.external: dict[str, memoryview] = {}
+        #: One for each file that holds weights.
+        self.stamps = [archive.stamp]
         if archive.external:
             self.sidecar = layout.weights_path(archive.path)
             self.external = self._map_sidecar(self.sidecar, archive.external)
@@ -40,6 +43,7 @@ class RawWeights:
             )
         checksum = self._archive.provenance.weights_checksum
         try:
+            self.stamps.append(FileStamp.of(path))
             with path.open("rb") as file:
                 if file.peek().startswith(layout.LFS_POINTER):
                     raise UnusableInput(f"{path} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from frostfold.common.errors import UnusableInput
+from frostfold.files.mapping import close_unused_mappings
 
 if sys.platform != "win32":
     import fcntl
@@ -21,7 +22,10 @@ _PREFIX, _SUFFIX = ".frostfold-", ".partial"
 def staged_files(
     folder: Path, names: Sequence[str], *, outdated: Sequence[str] = (), create: bool = False
 ) -> Iterator[Path]:
-    """Yields the folder to write these files in. If the block raises, nothing is left and nothing is replaced."""
+    """Yields the folder to write these files in. If the block raises, nothing is left and nothing is replaced.
+
+    By the end of the block, the caller must hold no program that was read from a draft.
+    """
     try:
         with ExitStack() as stack:
             if create and not folder.is_dir():
@@ -31,7 +35,10 @@ def staged_files(
                 _remove_abandoned(folder)
                 drafts = Path(stack.enter_context(tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, folder)))
                 stack.enter_context(_lock(drafts))
-            yield drafts
+            try:
+                yield drafts
+            finally:
+                close_unused_mappings()
             for name in names:
                 with (drafts / name).open("rb+") as file:
                     os.fsync(file)

@@ -21,10 +21,12 @@ from torch.export.graph_signature import (
 from torch.fx import Graph, GraphModule, Node
 
 from frostfold.files.provenance import Provenance
+from frostfold.files.stamps import FileStamp
 from frostfold.graph.fakes import Fakes
 from frostfold.graph.nodes import ORIGIN_KEYS, add_placeholder, device_override, placeholders, results, subgraph
 from frostfold.graph.objects import PickledObject
 from frostfold.graph.pytrees import Structure
+from frostfold.graph.tensors import clone_together
 
 WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _COPIED_META = ("val", "unbacked_bindings", *ORIGIN_KEYS)
@@ -42,15 +44,21 @@ class Uncompiled(GraphModule):
 
 @dataclass(frozen=True)
 class Interface:
-    """How the program is called. Rewrites never change it."""
+    """How a program is called: the nesting of its arguments and results, and the inputs that it admits.
+
+    Rewrites never change it. Only `--pin` and `split`, which make a program that is called differently, replace it.
+    """
 
     in_spec: Structure
     out_spec: Structure
     argument_names: list[str] | None
+    #: The range of each dynamic size, by its sympy expression.
     ranges: dict[Any, Any]
+    #: Python expressions over the inputs' sizes, which hold for every call that the export admits.
     guards: list[str]
-    example: Any = None  # (args, kwargs)
-    # Torch checks guards only if a file has sample inputs, so those that we cannot open are still passed on.
+    #: The sample call, as (args, kwargs), on the CPU.
+    example: Any = None
+    #: The sample call as it is saved. Torch checks guards only if there is one, so it is kept even if it is unopened.
     stored_example: memoryview | None = None
     namedtuple_fields: dict[str, list[str]] = field(default_factory=dict)
     module_names: tuple[str, ...] = ()
@@ -58,24 +66,47 @@ class Interface:
 
 @dataclass
 class Program:
+    """Frostfold's form of an `ExportedProgram`: an fx graph, its signature, its weights and its interface.
+
+    These hold between passes:
+
+    - The graph is lifted. Each weight is a placeholder, and `inputs` has a spec for every placeholder.
+    - `outputs` has a spec for each result of the graph, by position.
+    - Each node's `meta["val"]` is its value without data, and all of them belong to `fakes`.
+    - Weights are plain dense tensors. Copies of a program share them, so no pass writes to one.
+    - The graph and the weights are on the CPU, whatever `device` says. Only `on_own_device` makes a program that
+      is not, to be run and not edited.
+    """
+
     module: GraphModule
     inputs: dict[Node, InputSpec]
     outputs: list[OutputSpec]
-    tensors: dict[Node, torch.Tensor]  # a folded weight has none until it is evaluated
+    #: The value of each weight. A folded weight has none until it is evaluated.
+    tensors: dict[Node, torch.Tensor]
     interface: Interface
     fakes: Fakes
+    #: The names of torch's verifiers that the graph satisfies, such as "TRAINING" or "ATEN".
     dialects: list[str]
     #: Whether the weights of the state dict may be replaced later, so that no rewrite can rest on their values.
     weights_may_change: bool = False
-    #: The device that the program runs on. Here, all of it is on the CPU: see `files.devices`.
+    #: The device that the program is meant to run on. Nodes that belong elsewhere have a `DEVICE_OVERRIDE` mark.
     device: str = "cpu"
-    name: str = "model"
-    provenance: Provenance = field(default_factory=Provenance)
-    fingerprint: str | None = None  # of the file that it was read from
-    other_members: dict[str, memoryview] = field(default_factory=dict)
+    #: The arguments of custom ops that are not tensors.
     objects: dict[Node, PickledObject] = field(default_factory=dict)
-    encoded_graph: Any = None  # the JSON that it was read from; a copy has none
-    #: If tensor subclasses were taken apart: runs the graph that had them on its placeholders' values. Not copied.
+    provenance: Provenance = field(default_factory=Provenance)
+
+    # These describe the file that the program was read from.
+    name: str = "model"
+    fingerprint: str | None = None
+    #: Extra files and other programs, which are written back unchanged.
+    other_members: dict[str, memoryview] = field(default_factory=dict)
+    #: The files that the weights are mapped from, a checkpoint included.
+    mapped_files: tuple[FileStamp, ...] = ()
+
+    # These describe the graph as it was read, so a copy, which is made to be edited, has neither.
+    #: The graph's JSON, which spares encoding it again for a summary.
+    encoded_graph: Any = None
+    #: If tensor subclasses were taken apart: runs the graph that had them, given the value of each placeholder.
     run_as_exported: Callable[[dict[Node, Any]], Any] | None = None
 
     @property
@@ -109,8 +140,8 @@ class Program:
 
     def written_back(self) -> dict[Node, Node]:
         """A functional graph returns new values for state and inputs: each placeholder with its new value."""
-        by_name = self.weights.items()
-        weights, inputs = {name: node for node, name in by_name}, {node.name: node for node in self.user_inputs}
+        weights = {name: node for node, name in self.weights.items()}
+        inputs = {node.name: node for node in self.user_inputs}
         return {
             (inputs if spec.kind is OutputKind.USER_INPUT_MUTATION else weights)[str(spec.target)]: value
             for spec, value in zip(self.outputs, results(self.graph), strict=True)
@@ -145,6 +176,21 @@ class Program:
         self.graph.erase_node(node)
         del self.inputs[node]
         self.tensors.pop(node, None)
+
+    def require_files_unchanged(self) -> None:
+        """Call this after the last read of a weight: it raises if a mapped file was overwritten in the meantime."""
+        for stamp in self.mapped_files:
+            stamp.require_not_overwritten()
+
+    def unmapped(self) -> Program:
+        """The same graph with its weights in memory, where nothing that happens to a file can reach them."""
+        tensors, stored_example = clone_together(self.tensors), self.interface.stored_example
+        if stored_example is not None:
+            stored_example = memoryview(bytes(stored_example))
+        members = {name: memoryview(bytes(content)) for name, content in self.other_members.items()}
+        self.require_files_unchanged()
+        interface = replace(self.interface, stored_example=stored_example)
+        return replace(self, tensors=tensors, interface=interface, other_members=members, mapped_files=())
 
     def copy(self) -> Program:
         """A program that can be edited freely. Tensors are shared."""

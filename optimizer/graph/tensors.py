@@ -1,22 +1,37 @@
 """Real tensors: who shares storage, and copies that keep a layout."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from frostfold.common.grouping import duplicates, grouped
 
 Key = TypeVar("Key")
 
 
 def by_storage(tensors: Mapping[Key, Tensor]) -> list[list[Key]]:
     """The keys, grouped by the memory that their tensors share."""
-    groups: dict[object, list[Key]] = defaultdict(list)
-    for key, tensor in tensors.items():
-        storage = tensor.untyped_storage()
-        groups[storage.data_ptr() if storage.nbytes() and has_data(tensor) else object()].append(key)
-    return list(groups.values())
+
+    def address(key: Key) -> Hashable:
+        storage = tensors[key].untyped_storage()
+        return storage.data_ptr() if storage.nbytes() and has_data(tensors[key]) else object()
+
+    return grouped(tensors, address)
+
+
+def tie_key(tensor: Tensor) -> Hashable:
+    """Equal for tied tensors: the same elements of the same memory. One without elements or data is tied to none."""
+    if not tensor.numel() or not has_data(tensor):
+        return object()
+    return tensor.data_ptr(), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+def ties(tensors: Mapping[Key, Tensor]) -> list[list[Key]]:
+    """Each group of two or more keys that name one tensor."""
+    return duplicates(tensors, lambda key: tie_key(tensors[key]))
 
 
 def is_plain(value: object) -> bool:
@@ -86,6 +101,11 @@ def dense_strides(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ..
     return tuple(strides if same_layout(sizes, strides, dense) and 0 not in sizes else dense)
 
 
+def materialized_strides(sizes: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """As `dense_strides`, but every element gets memory of its own: an expanded dimension becomes the innermost."""
+    return dense_strides(sizes, [stride or 1 for stride in strides])
+
+
 def same_layout(sizes: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
     return 0 in sizes or all(a == b for size, a, b in zip(sizes, strides, others, strict=True) if size != 1)
 
@@ -113,3 +133,22 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     """The memory of a tensor that has no gaps, as a flat tensor of bytes."""
     count = without_repeats(tensor, tensor.stride()).numel()
     return tensor.as_strided((count,), (1,)).view(torch.uint8)
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The bytes of any dense tensor's elements, in their order in memory."""
+    return raw_bytes(compact(tensor))
+
+
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """Unlike `torch.equal`, this tells the two zeros apart, and finds a NaN equal to itself."""
+    if one.dtype != other.dtype or one.shape != other.shape:
+        return False
+    if not same_layout(one.shape, one.stride(), other.stride()):
+        one, other = one.contiguous(), other.contiguous()
+    return torch.equal(bits(one), bits(other))
+
+
+def checksum(tensor: Tensor) -> int:
+    """The CRC-32 of its `bits`."""
+    return zlib.crc32(bits(tensor).numpy().data)

@@ -54,6 +54,7 @@ def read(path: Path, *, trust_pickle: bool = False, hold: Hold = lambda copy: co
         program.encoded_graph = document["graph_module"]
         program.fingerprint, program.provenance = archive.fingerprint, archive.provenance
         program.name, program.other_members = archive.model, others
+        program.mapped_files = tuple(raw.stamps)
     make_weights_plain(program)
     return program
 

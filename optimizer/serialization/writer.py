@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from frostfold.common.errors import UnusableInput
 from frostfold.files import layout
+from frostfold.files.mapping import close_unused_mappings
 from frostfold.files.uncached import UncachedWriter
 from frostfold.graph.nodes import byte_size, fake
 from frostfold.graph.program import Program
@@ -49,7 +50,9 @@ def write(
     with ExitStack() as stack:
 
         def create(file: Path, is_read: bool) -> BinaryIO:
-            file.unlink(missing_ok=True)  # an earlier attempt may still be mapped
+            if file.exists():  # an earlier attempt, whose mappings must not see this one
+                close_unused_mappings()
+                file.unlink()
             return stack.enter_context(file.open("wb") if is_read else UncachedWriter(file))
 
         archive = stack.enter_context(zipfile.ZipFile(create(path, will_be_read), "w"))
@@ -90,6 +93,7 @@ def write(
         members[layout.example_member(program.name)] = _example_bytes(program)
         for name, content in (members | others | layout.MARKERS).items():
             _add(archive, name, memoryview(content))
+    program.require_files_unchanged()
 
 
 def _finish(writing: list[Future[None]]) -> None:

@@ -112,6 +112,8 @@ def written_halves(folder, program, **options):
 
 @pytest.mark.parametrize("decomposed", [False, True])
 def test_the_halves_rest_on_no_weights_value(tmp_path, decomposed):
+    """In float64: the attention scores reach 600, where one rounding in float32 is more than its whole tolerance."""
+
     def body(m, x):
         y = m.norm(m.conv(x)) * m.calls.add_(1) + m.table.exp()
         y = F.scaled_dot_product_attention(y * m.a, y * m.b, y * y.sigmoid() * m.one, m.mask)
@@ -120,19 +122,19 @@ def test_the_halves_rest_on_no_weights_value(tmp_path, decomposed):
     def build(**values):
         model = Model(body, conv=conv(), norm=batch_norm(), calls=torch.zeros(()), **values)
         model.register_buffer("table", torch.arange(4.0), persistent=False)
-        return model
+        return model.double()
 
     plain = {"a": torch.ones(4), "b": torch.ones(4), "one": torch.ones(()), "mask": torch.zeros(4, 4)}
     program = export(
-        build(flag=torch.tensor(True), **plain), cube(), dynamic=[{0: Dim("n", max=9)}], decomposed=decomposed
+        build(flag=torch.tensor(True), **plain), cube().double(), dynamic=[{0: Dim("n", max=9)}], decomposed=decomposed
     )
     other = build(flag=torch.tensor(False), **{name: torch.randn_like(value) for name, value in plain.items()})
     halves = written_halves(tmp_path, program)
     assert "batch_norm" not in str(halves[1].graph)
     run = joined(halves, other)
-    assert_behaves_like(other, run, [(cube(),), (randn(5, 4, 4, 4),)])
+    assert_behaves_like(other, run, [(cube().double(),), (randn(5, 4, 4, 4).double(),)])
     with pytest.raises(AssertionError, match="Guard"):
-        run(randn(10, 4, 4, 4))
+        run(randn(10, 4, 4, 4).double())
 
 
 def test_the_constant_half_refuses_weights_that_fold_to_infinity(tmp_path):

@@ -1,36 +1,26 @@
 """Valid inputs for a program: its example, others like it, other sizes, and the user's own."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from frostfold.common.errors import InputRejected, UnusableInput
-from frostfold.common.options import StrPath
+from frostfold.common.errors import InputRejected
+from frostfold.common.given_inputs import Inputs, gather_inputs
 from frostfold.graph.calling import CallingConvention
+from frostfold.graph.cases import Case
 from frostfold.graph.dimensions import Dimensions
+from frostfold.graph.given_cases import CaseReader
 from frostfold.graph.nodes import example, fake, is_tensor
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import dense_strides, has_data, is_plain, with_strides
 
+__all__ = ["Case", "InputMaker"]
+
 _VARIATIONS = 2
 _SIZES_TRIED = 64
 _HUGE = 2**24
-
-
-@dataclass(frozen=True)
-class Case:
-    label: str
-    inputs: list[Any]
-    #: A made-up input may break rules that no guard states. If the original fails on one, it is passed over.
-    made_up: bool = True
-    #: Whether it is one of the user's own.
-    is_given: bool = False
 
 
 class InputMaker:
@@ -41,6 +31,7 @@ class InputMaker:
         self._random = torch.Generator().manual_seed(0)
         self._stored = self._flat_example(program)
         self._example = self._stored or [self._invented(fake(node)) for node in self._nodes]
+        self._reader = CaseReader(program, self.calling, self._example)
 
     def _flat_example(self, program: Program) -> list[Any] | None:
         if program.interface.example is None:
@@ -61,10 +52,10 @@ class InputMaker:
         values = torch.randn(sizes, generator=self._random) if is_real else torch.ones(sizes)
         return with_strides(values.to(like.dtype), dense_strides(sizes, [stride or 1 for stride in strides]))
 
-    def typical(self, given: StrPath | None) -> list[Any]:
+    def typical(self, given: Inputs | None) -> list[Any]:
         return self._example if given is None else self.read(given)[0].inputs
 
-    def cases(self, given: StrPath | None) -> list[Case]:
+    def cases(self, given: Inputs | None) -> list[Case]:
         cases = [Case("the example" if self._stored else "made-up inputs", self._example, made_up=not self._stored)]
         if given is not None:
             cases += self.read(given)
@@ -157,47 +148,14 @@ class InputMaker:
         call = f'safetensors.torch.save_file({{{entries}}}, "inputs/0.safetensors")'
         return f"Save eight or more typical ones, each with {call}, and pass --inputs inputs."
 
-    def read(self, given: StrPath) -> list[Case]:
-        path = Path(given)
-        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-        if not files:
-            raise UnusableInput(f"--inputs: {path} holds no .safetensors file.")
-        return [case for file in files for case in self._read_file(file)]
+    def read(self, given: Inputs) -> list[Case]:
+        """The user's own inputs. To read a generator more than once, call `gather_inputs` on it first."""
+        gathered = gather_inputs(given)
+        return [] if gathered is None else self._reader.read(gathered)
 
     def halved(self, cases: list[Case]) -> list[Case]:
         """A lone batch as two, if the program takes those."""
-        rows = _batch_size(cases[0].inputs) if len(cases) == 1 else 0
-        return (rows > 1 and self._batches(cases[0], (rows + 1) // 2)) or cases
-
-    def _batches(self, case: Case, size: int | None) -> list[Case]:
-        """The case cut along its first axis, which goes if `size` is None. Empty unless the program takes each part."""
-        parts = []
-        for start in range(0, _batch_size(case.inputs), size or 1):
-            place = slice(start, start + size) if size else start
-            flat = [value[place] if isinstance(value, Tensor) else value for value in case.inputs]
-            parts.append(replace(case, label=f"{case.label}[{start}{f':{start + size}' if size else ''}]", inputs=flat))
-        return parts if all(self.calling.accepts(part.inputs) for part in parts) else []
-
-    def _read_file(self, file: Path) -> list[Case]:
-        try:
-            tensors = load_file(file)
-        except (SafetensorError, OSError) as error:
-            raise UnusableInput(f"--inputs: cannot read {file} as safetensors: {error}") from error
-        wanted = {node.name: fake(node).dtype for node in self._nodes if is_tensor(node)}
-        if tensors.keys() != wanted.keys():
-            raise UnusableInput(f"--inputs: {file} holds {sorted(tensors)}, and the program takes {list(wanted)}.")
-        for name, dtype in wanted.items():
-            if tensors[name].dtype != dtype:
-                raise UnusableInput(f"--inputs: {name} in {file} is {tensors[name].dtype}, and must be {dtype}.")
-        flat = [tensors.get(node.name, usual) for node, usual in zip(self._nodes, self._example, strict=True)]
-        case = Case(file.name, flat, made_up=False, is_given=True)
-        try:
-            self.calling.check(flat)
-        except InputRejected as error:
-            if several := self._batches(case, None) or self._batches(case, _batch_size(self._example)):
-                return several
-            raise UnusableInput(f"--inputs: in {file}, {error}") from error
-        return [case]
+        return self._reader.halved(cases)
 
 
 def _is_uniform(value: Any) -> bool:
@@ -213,9 +171,3 @@ def _nudged(value: Tensor) -> Tensor:
     fresh, usual = torch.empty_like(value).copy_(value), int(value.flatten()[0].item())
     torch.atleast_1d(fresh)[..., -1] = usual - 1 if usual > 0 else usual + 1
     return fresh
-
-
-def _batch_size(flat: list[Any]) -> int:
-    """The first size that all tensors share, or 0."""
-    sizes = {len(value) if value.dim() else 0 for value in flat if isinstance(value, Tensor)}
-    return sizes.pop() if len(sizes) == 1 else 0

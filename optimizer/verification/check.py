@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.common.errors import InputRejected, first_line
-from frostfold.common.options import StrPath
+from frostfold.common.given_inputs import Inputs
 from frostfold.graph import pytrees
 from frostfold.graph.devices import is_available
 from frostfold.graph.nodes import aten, dtype, is_tensor, operand, packet, rank, shape, walk
@@ -38,7 +38,7 @@ def check(
     original: Program,
     candidate: Program,
     *,
-    inputs: StrPath | None = None,
+    inputs: Inputs | None = None,
     exact: bool = False,
     budget: float | None = None,
 ) -> Verification:

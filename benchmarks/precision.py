@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch.utils._pytree import tree_leaves
 
 import frostfold
@@ -27,11 +25,9 @@ _BASELINE = "ONNX Runtime fp32"
 
 def optimized(entry: Entry, inputs: list[Inputs], max_error: float) -> Callable[..., Any]:
     output, start = entry.exported.with_suffix(".auto.pt2"), time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        for number, tensors in enumerate(inputs):
-            save_file(tensors, Path(folder, f"{number:02}.safetensors"))
-        options = {"target": "cpu", "weights": "embedded", "precision": "auto", "max_error": max_error}
-        report = frostfold.optimize(entry.exported, output, inputs=folder, **options).report
+    report = frostfold.optimize(
+        entry.exported, output, inputs=inputs, target="cpu", weights="embedded", precision="auto", max_error=max_error
+    ).report
     layers = Counter(layer.precision for layer in report.precision.layers) if report.precision else {}
     print(f"{output.name}: {time.perf_counter() - start:.0f} s, layers {dict(layers)}", file=sys.stderr)
     return frostfold.load(output)

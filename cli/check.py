@@ -1,7 +1,7 @@
 """`frostfold check`"""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Group, RenderableType
@@ -13,6 +13,7 @@ from frostfold_cli import flags
 from frostfold_cli.terminal import FAILED, indented, plain, running, show, show_json
 
 
+@flags.taking(frostfold.CheckOptions)
 def check(
     model: flags.Model,
     frozen: Annotated[bool, Option("--frozen", help="Nothing may be left to fold or rewrite.")] = False,
@@ -21,14 +22,10 @@ def check(
     ] = None,
     max_size: Annotated[str | None, Option(metavar="SIZE", help="The most that the program may take on disk.")] = None,
     max_ops: Annotated[int | None, Option(metavar="N", min=0, help="The most ops that it may have.")] = None,
-    exact: flags.Exact = False,
-    skip: flags.Skip = None,
-    keep: flags.Keep = None,
-    max_growth: flags.MaxGrowth = None,
-    imports: flags.Imports = None,
-    trust_pickle: flags.TrustPickle = False,
+    *,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
+    **options: Any,
 ) -> None:
     """Hold a program to limits. Lists every breach, and exits 1 if there is one.
 
@@ -42,18 +39,7 @@ def check(
     with running(as_json, quiet) as progress:
         progress("Checking")
         result = frostfold.check(
-            model,
-            frozen=frozen,
-            forbid=forbid or (),
-            max_size=max_size,
-            max_ops=max_ops,
-            exact=exact,
-            skip=skip,
-            keep=keep,
-            max_growth=max_growth,
-            imports=imports,
-            trust_pickle=trust_pickle,
-            progress=progress,
+            model, frozen=frozen, forbid=forbid or (), max_size=max_size, max_ops=max_ops, progress=progress, **options
         )
     if as_json:
         show_json(result)

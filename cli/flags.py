@@ -1,15 +1,17 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and the one place where a command gets those of the library's options."""
 
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import frostfold
 
-def one_of(*choices: str, help: str) -> Any:
-    """The library checks the value, and suggests one. The shell completes it."""
-    return Option(metavar="|".join(choices), help=help, autocompletion=lambda: list(choices))
-
+Command = Callable[..., None]
 
 Model = Annotated[Path, Argument(metavar="MODEL.pt2", help="A file written by torch.export.save.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the report.")]
@@ -19,38 +21,48 @@ All = Annotated[bool, Option("--all", help="Shorten nothing.")]
 Reports = Annotated[
     list[Path] | None, Option("--report", metavar="FILE", help="Also write a .json, .md or .html report. Repeatable.")
 ]
-Imports = Annotated[
-    list[str] | None,
-    Option("--import", metavar="MODULE", help="Import a module or .py file that registers custom ops. Repeatable."),
-]
-TrustPickle = Annotated[
-    bool, Option("--trust-pickle", help="Open pickled weights and inputs, which can run any code. For files you trust.")
-]
-Inputs = Annotated[
-    Path | None,
-    Option(metavar="FILE|DIR", help="Your own inputs: a safetensors file keyed by input name, or a folder of them."),
-]
-Target = Annotated[str, one_of("portable", "cpu", "cuda", help="Whose kernels the program may use.")]
-Precision = Annotated[
-    str,
-    one_of("original", "bf16", "fp16", "int8", "auto", help="Of linear and conv layers. int8 and auto need --inputs."),
-]
-MaxError = Annotated[
-    float | None, Option(metavar="E", help="The relative L2 error that a lower precision may cost.  [default: 0.02]")
-]
-Device = Annotated[str, Option(metavar="cpu|cuda[:N]", help="Where constants are evaluated.")]
-Checkpoint = Annotated[
-    Path | None, Option(metavar="FILE|DIR", help="Use these safetensors weights instead of the stored ones.")
-]
-NoVerify = Annotated[bool, Option("--no-verify", help="Do not compare the result with the original.")]
-Exact = Annotated[bool, Option("--exact", help="Keep only rewrites whose results are bit-identical.")]
-Skip = Annotated[list[str] | None, Option(metavar="RULE", help="Turn a rule off. Repeatable.")]
-Keep = Annotated[
-    list[str] | None, Option(metavar="GLOB", help="Leave matching weights, modules or nodes as they are. Repeatable.")
-]
-MaxGrowth = Annotated[
-    str | None, Option(metavar="SIZE", help="How much the weights may grow in all.  [default: 2%, or 1MiB if more]")
-]
-Pin = Annotated[
-    list[str] | None, Option(metavar="DIM=N", help="Fix a dynamic dimension, such as input_ids.1=128. Repeatable.")
-]
+
+
+def _option(flag: frostfold.Flag) -> Any:
+    """The library checks a choice, and suggests one. The shell completes it."""
+    complete = (lambda: list(flag.choices)) if flag.choices else None
+    return Option(flag.name, metavar=flag.metavar or None, help=flag.help, autocompletion=complete)
+
+
+# For the commands whose function names its options one by one.
+_FLAGS = frostfold.flags_of(frostfold.OptimizeOptions)
+Imports = Annotated[list[str] | None, _option(_FLAGS["imports"])]
+TrustPickle = Annotated[bool, _option(_FLAGS["trust_pickle"])]
+Inputs = Annotated[list[Path] | None, _option(_FLAGS["inputs"])]
+
+
+def taking(option_set: type) -> Callable[[Command], Command]:
+    """Gives a command the flags of these options. Its `**options` then receives those that the user typed."""
+    flags = frostfold.flags_of(option_set)
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_flags(**given: Any) -> None:
+            options: dict[str, Any] = {}
+            for name, flag in flags.items():
+                if (value := given.pop(name)) is not None:
+                    options[name] = flag.value_when_set if flag.type is bool else value
+            if "print_after" in options:
+                options["printer"] = partial(print, file=sys.stderr)
+            command(**given, **options)
+
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [_parameter(name, flag) for name, flag in flags.items()]
+        positional = [parameter for parameter in own if parameter.kind is not parameter.KEYWORD_ONLY]
+        parameters = [*positional, *added, *own[len(positional) :]]
+        vars(with_flags)["__signature__"] = inspect.Signature(parameters)
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_flags
+
+    return decorate
+
+
+def _parameter(name: str, flag: frostfold.Flag) -> inspect.Parameter:
+    value_type: Any = list[str] if flag.is_repeatable else flag.type
+    annotation = Annotated[value_type | None, _option(flag)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -11,6 +11,7 @@ from frostfold_cli.terminal import running, show, show_json
 from frostfold_cli.views import contents, folding, results
 
 
+@flags.taking(frostfold.PreviewOptions)
 def inspect(
     model: flags.Model,
     show_folded: Annotated[
@@ -20,17 +21,11 @@ def inspect(
         str | None, Option(metavar="NAME", help="Trace a node, weight or module to what keeps it from folding.")
     ] = None,
     everything: flags.All = False,
-    target: flags.Target = "portable",
-    exact: flags.Exact = False,
-    skip: flags.Skip = None,
-    keep: flags.Keep = None,
-    max_growth: flags.MaxGrowth = None,
-    pin: flags.Pin = None,
-    imports: flags.Imports = None,
-    trust_pickle: flags.TrustPickle = False,
+    *,
     report: flags.Reports = None,
     as_json: flags.Json = False,
     quiet: flags.NoProgress = False,
+    **options: Any,
 ) -> None:
     """Summarise a program, or show what would fold and why. Changes nothing.
 
@@ -40,8 +35,6 @@ def inspect(
       frostfold inspect model.pt2 --show-folded
       frostfold inspect model.pt2 --why encoder.layers.0.norm
     """
-    options: dict[str, Any] = {"skip": skip, "keep": keep, "max_growth": max_growth, "pin": pin, "exact": exact or None}
-    options["target"] = None if target == "portable" else target
     record: object
     with running(as_json, quiet, ("Reading", "Rewriting")) as progress:
         if report and not show_folded:
@@ -49,18 +42,15 @@ def inspect(
         if show_folded and why is not None:
             raise frostfold.UnusableInput("Pass --show-folded or --why, not both.")
         if why is not None:
-            record = answer = frostfold.why(
-                model, why, imports=imports, trust_pickle=trust_pickle, progress=progress, **options
-            )
+            record = answer = frostfold.why(model, why, progress=progress, **options)
             sections = list(folding.explanation(answer, everything))
         elif show_folded:
-            record = planned = frostfold.preview(
-                model, report=report, imports=imports, trust_pickle=trust_pickle, progress=progress, **options
-            )
-            notes = [*results.warnings(planned), *results.written(report or [])]
+            record = planned = frostfold.preview(model, report=report, progress=progress, **options)
             sections = [*folding.trees(planned, everything), *folding.near_misses(planned, everything)]
-            sections += [results.totals(planned.before, planned.after), *[Group(*notes)] * bool(notes)]
-        elif any(options.values()):
+            sections.append(results.totals(planned.before, planned.after))
+            if notes := [*results.warnings(planned), *results.written(report or [])]:
+                sections.append(Group(*notes))
+        elif options.keys() - frostfold.flags_of(frostfold.ReadOptions):
             raise frostfold.UnusableInput("The options that steer folding need --show-folded or --why.")
         else:
             record = summary = frostfold.inspect(model)

@@ -1,33 +1,25 @@
 """`frostfold split`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import frostfold
 from frostfold_cli import flags
-from frostfold_cli.optimize import STEPS, present
+from frostfold_cli.presenting import STEPS, present
 from frostfold_cli.terminal import running
 
 
+@flags.taking(frostfold.SplitOptions)
 def split(
     model: flags.Model,
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.", show_default=False)],
     fold_constructors: Annotated[bool, Option(help="Move arange and the like to the constant half.")] = True,
-    device: flags.Device = "cpu",
-    checkpoint: flags.Checkpoint = None,
-    exact: flags.Exact = False,
-    skip: flags.Skip = None,
-    keep: flags.Keep = None,
-    max_growth: flags.MaxGrowth = None,
-    pin: flags.Pin = None,
-    imports: flags.Imports = None,
-    trust_pickle: flags.TrustPickle = False,
-    inputs: flags.Inputs = None,
-    no_verify: flags.NoVerify = False,
+    *,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
+    **options: Any,
 ) -> None:
     """Write the constant graph and the main graph as two programs.
 
@@ -38,21 +30,5 @@ def split(
       frostfold split model.pt2 -o halves
     """
     with running(as_json, quiet, STEPS) as progress:
-        report = frostfold.split(
-            model,
-            output,
-            fold_constructors=fold_constructors,
-            device=device,
-            checkpoint=checkpoint,
-            exact=exact,
-            skip=skip,
-            keep=keep,
-            max_growth=max_growth,
-            pin=pin,
-            imports=imports,
-            trust_pickle=trust_pickle,
-            inputs=inputs,
-            verify=not no_verify,
-            progress=progress,
-        ).report
-    present(report, [], as_json, quiet)
+        halves = frostfold.split(model, output, fold_constructors=fold_constructors, progress=progress, **options)
+    present(halves.report, [], as_json, quiet)

@@ -8,6 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from frostfold.api.inspect import inspect
 from frostfold.common.errors import FrostfoldError, InputRejected, UnusableInput, VerificationFailed
+from frostfold.common.option_sets import (
+    CheckOptions,
+    FreezeOptions,
+    ObserveOptions,
+    OptimizeOptions,
+    PreviewOptions,
+    ReadOptions,
+    SplitOptions,
+    WhyOptions,
+)
+from frostfold.common.options import Flag, flags_of
 from frostfold.common.sizes import format_size
 from frostfold.common.version import VERSION as __version__
 from frostfold.report import digest, recipes
@@ -69,11 +80,14 @@ __all__ = [
     "Benchmark",
     "Change",
     "Check",
+    "CheckOptions",
     "Difference",
     "Explanation",
     "Failure",
     "Finding",
+    "Flag",
     "FoldedValue",
+    "FreezeOptions",
     "FrostfoldError",
     "FrozenModule",
     "Halves",
@@ -81,13 +95,19 @@ __all__ = [
     "Inspection",
     "Line",
     "Link",
+    "ObserveOptions",
     "Observed",
+    "OptimizeOptions",
+    "PreviewOptions",
+    "ReadOptions",
     "Report",
     "Result",
+    "SplitOptions",
     "Summary",
     "UnusableInput",
     "Verification",
     "VerificationFailed",
+    "WhyOptions",
     "__version__",
     "bench",
     "calibrate",
@@ -95,6 +115,7 @@ __all__ = [
     "convert",
     "diff",
     "digest",
+    "flags_of",
     "format_size",
     "freeze",
     "fuse",

@@ -20,7 +20,7 @@ from tests.support import Model, assert_behaves_like, batch_norm, conv, cube, op
 @pytest.fixture
 def as_if_large(monkeypatch):
     lowered = [(scratch, "ALLOWANCE"), (scratch, "_SMALLEST_FILE"), (runner, "PACKED_ALLOWANCE")]
-    for module, name in (*lowered, (sensitivity, "PACKED_ALLOWANCE"), (mapping, "_WINDOW")):
+    for module, name in (*lowered, (sensitivity, "PACKED_ALLOWANCE"), (mapping, "WINDOW")):
         monkeypatch.setattr(module, name, 1)
     monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 8)
     monkeypatch.setattr(uncached, "_STRETCH", 1000)

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Unpack
 
 from frostfold.api.optimize import Result, produce
 from frostfold.api.prepare import prepare
 from frostfold.common.errors import UnusableInput
+from frostfold.common.given_inputs import Inputs, gather_inputs
+from frostfold.common.option_sets import ObserveOptions
 from frostfold.common.options import StrPath
 from frostfold.graph.program import Program
 from frostfold.graph.sample_inputs import Case, InputMaker
@@ -46,28 +48,28 @@ class Observed:
         self._watch.calibrate([Case(f"call {len(self._watch.cases) + 1}", own, made_up=False)])
 
 
-def observe(source: Source, **options: Any) -> Observed:
+def observe(source: Source, **options: Unpack[ObserveOptions]) -> Observed:
     """Rewrite a program, and put an observer before each layer. Takes the options of `optimize`, except `inputs`."""
-    chosen = prepare({"precision": "int8"} | options)
-    if not chosen.needs_calibration or chosen.inputs is not None:
-        raise UnusableInput("observe serves the precisions int8 and auto. Inputs go to calibrate and convert.")
+    chosen = prepare({**options, "precision": options.get("precision") or "int8"}, ObserveOptions)
+    if not chosen.needs_calibration:
+        raise UnusableInput("observe serves the precisions int8 and auto.")
     original = open_source(source, chosen)
     chooser, culprits = PrecisionPlanner(chosen, [], []), faulty_rewrites(original, chosen)
     rewritten = rewrite(original, chosen, journal_without(chosen, culprits), chooser)
     return Observed(source, original, chooser, culprits, chooser.watch(rewritten.rewriter))
 
 
-def calibrate(observed: Observed, inputs: StrPath) -> None:
+def calibrate(observed: Observed, inputs: Inputs) -> None:
     """Show the observers every input in a safetensors file, or in a folder of them."""
     observed._watch.calibrate(observed._inputs.read(inputs))
 
 
-def convert(observed: Observed, output: StrPath | None = None, *, inputs: StrPath) -> Result:
+def convert(observed: Observed, output: StrPath | None = None, *, inputs: Inputs) -> Result:
     """Quantize, and judge the result on `inputs`, which should have had no part in calibration."""
     if not observed._watch.cases:
         raise UnusableInput("The observers have seen nothing. Call calibrate first.")
-    options = replace(observed._chooser.options, inputs=inputs)
-    held_out = observed._inputs.read(inputs)
+    options = replace(observed._chooser.options, inputs=gather_inputs(inputs))
+    held_out = observed._inputs.read(options.inputs or ())
     study = Sensitivity(observed._watch, options.progress)
     chooser = PrecisionPlanner(options, observed._watch.cases, held_out, study, target=observed._chooser.target)
     return produce(

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from torch.export import ExportedProgram
 
-from frostfold.api.prepare import prepare
+from frostfold.api.prepare import files_read, prepare
 from frostfold.api.reports import reporter
+from frostfold.common.option_sets import OneOrMore, OptimizeOptions
 from frostfold.common.options import Options, StrPath
 from frostfold.files import staging
 from frostfold.graph.program import Program
@@ -20,7 +21,7 @@ from frostfold.report.records import Report
 from frostfold.serialization import destination, writer
 from frostfold.serialization.exported import to_exported
 from frostfold.serialization.reader import read
-from frostfold.serialization.sources import Source, input_files, open_source
+from frostfold.serialization.sources import Source, open_source
 
 
 @dataclass
@@ -33,12 +34,18 @@ class Result:
         return to_exported(self._open())
 
 
-def optimize(source: Source, output: StrPath | None = None, *, report: Any = (), **options: Any) -> Result:
+def optimize(
+    source: Source,
+    output: StrPath | None = None,
+    *,
+    report: OneOrMore[StrPath] = None,
+    **options: Unpack[OptimizeOptions],
+) -> Result:
     """Fold and rewrite a program, and verify the result. Without `output`, nothing is written.
 
     Options have the names of the command's flags. Raises `UnusableInput` or `VerificationFailed`.
     """
-    chosen = prepare(options)
+    chosen = prepare(options, OptimizeOptions)
     write_reports = reporter(report, source, chosen)
     result = produce(source, output, chosen, lambda finish: until_verified(open_source(source, chosen), chosen, finish))
     write_reports(result.report)
@@ -53,7 +60,7 @@ def produce(
         program, planned = run(in_memory)
         return Result(planned.report, lambda: program)
 
-    path, inputs = Path(output), input_files(source, chosen)
+    path, inputs = Path(output), files_read(source, chosen)
     destination.require_writable(path, chosen.weights, inputs)
     files, outdated = (
         destination.output_files(path, chosen.weights),

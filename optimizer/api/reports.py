@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from frostfold.api.prepare import files_read
 from frostfold.common.options import Options, as_tuple
 from frostfold.report.files import require_report_path, write_report
 from frostfold.report.records import Report
 from frostfold.serialization import destination
-from frostfold.serialization.sources import Source, input_files
+from frostfold.serialization.sources import Source
 
 
 def reporter(paths: Any, source: Source, options: Options) -> Callable[[Report], None]:
@@ -18,7 +19,7 @@ def reporter(paths: Any, source: Source, options: Options) -> Callable[[Report],
     files = list(map(Path, as_tuple(paths or ())))
     for file in files:
         require_report_path(file)
-    destination.require_apart(files, input_files(source, options))
+    destination.require_apart(files, files_read(source, options))
 
     def write(report: Report) -> None:
         for file in files:

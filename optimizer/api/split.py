@@ -5,15 +5,16 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, Node
 
-from frostfold.api.prepare import prepare
+from frostfold.api.prepare import files_read, prepare
 from frostfold.common.errors import UnusableInput
+from frostfold.common.option_sets import SplitOptions
 from frostfold.common.options import StrPath
 from frostfold.files import staging
 from frostfold.folding.fold import Folded
@@ -27,7 +28,7 @@ from frostfold.report.records import Report
 from frostfold.serialization import destination, serde, writer
 from frostfold.serialization.checkpoint import Sharing
 from frostfold.serialization.exported import to_exported
-from frostfold.serialization.sources import Source, input_files, open_source
+from frostfold.serialization.sources import Source, open_source
 
 MANIFEST_FORMAT = 1
 _FILES = ["constant.pt2", "main.pt2", "manifest.json"]
@@ -50,13 +51,13 @@ class Halves:
         return to_exported(self._programs["main"])
 
 
-def split(source: Source, output: StrPath | None = None, *, fold_constructors: bool = True, **options: Any) -> Halves:
-    """Takes the options of `optimize`. With `output`, writes both halves and the manifest into that folder."""
-    chosen = prepare(options)
-    if chosen.target != "portable":
-        raise UnusableInput("split writes portable programs only: kernels are chosen for the layout of given weights.")
+def split(
+    source: Source, output: StrPath | None = None, *, fold_constructors: bool = True, **options: Unpack[SplitOptions]
+) -> Halves:
+    """With `output`, writes both halves and the manifest into that folder."""
+    chosen = prepare(options, SplitOptions)
     if output is not None:
-        _require_writable(Path(output), input_files(source, chosen))
+        _require_writable(Path(output), files_read(source, chosen))
     original = replace(open_source(source, chosen), weights_may_change=True)
     _require_no_hidden_views(original)
     if not fold_constructors and any(map(_is_constructor, original.graph.nodes)):

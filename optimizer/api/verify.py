@@ -1,9 +1,9 @@
 """`verify`"""
 
-from typing import Any
-
 from frostfold.api.prepare import prepare
-from frostfold.common.options import StrPath, require_budget
+from frostfold.common.given_inputs import Inputs, gather_inputs
+from frostfold.common.option_sets import OneOrMore
+from frostfold.common.options import require_budget
 from frostfold.report.records import Verification
 from frostfold.serialization.sources import Source, open_source
 from frostfold.verification.check import check
@@ -13,10 +13,10 @@ def verify(
     a: Source,
     b: Source,
     *,
-    inputs: StrPath | None = None,
+    inputs: Inputs | None = None,
     exact: bool = False,
     max_error: float | None = None,
-    imports: Any = (),
+    imports: OneOrMore[str] = None,
     trust_pickle: bool = False,
 ) -> Verification:
     """Run both programs on inputs that suit `a`, and compare outputs and state. The result is true if they agree.
@@ -24,7 +24,10 @@ def verify(
     With `max_error`, that is the relative L2 error allowed. A `b` of lower precision is held to its own budget.
     """
     require_budget(max_error, exact)
-    options = prepare({"imports": imports, "trust_pickle": trust_pickle})
-    original, candidate = open_source(a, options), open_source(b, options)
+    chosen, given = prepare({"imports": imports, "trust_pickle": trust_pickle}), gather_inputs(inputs)
+    original, candidate = open_source(a, chosen), open_source(b, chosen)
     recorded = None if exact else candidate.provenance.max_error
-    return check(original, candidate, inputs=inputs, exact=exact, budget=max_error or recorded)
+    verdict = check(original, candidate, inputs=given, exact=exact, budget=max_error or recorded)
+    original.require_files_unchanged()
+    candidate.require_files_unchanged()
+    return verdict

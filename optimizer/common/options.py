@@ -1,4 +1,6 @@
-"""The options of `optimize`, checked once."""
+"""Every option, declared once: its default, how it is parsed, and its flag. `option_sets` says who takes which."""
+
+# ruff: noqa: RUF009 (each of these calls returns a `dataclasses.field`)
 
 from __future__ import annotations
 
@@ -10,80 +12,186 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from frostfold.common.errors import UnusableInput, suggestion
+from frostfold.common.given_inputs import GivenInputs, gather_inputs
 from frostfold.common.sizes import MIB, parse_size
 
 if TYPE_CHECKING:
     from torch.fx import Node
 
 StrPath = str | os.PathLike[str]
+#: What the help lists. The registries, which need torch and may hold more, decide what is accepted.
 TARGETS = ("portable", "cpu", "cuda")
 PRECISIONS = ("original", "bf16", "fp16", "int8", "auto")
 OBSERVERS = ("minmax", "clipping")
-DEFAULT_MAX_ERROR = 0.02
 WEIGHT_MODES = ("both", "embedded", "external")
+DEFAULT_MAX_ERROR = 0.02
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an option is given on a command line."""
+
+    name: str
+    help: str
+    metavar: str = ""
+    type: type = str
+    is_repeatable: bool = False
+    choices: tuple[str, ...] = ()
+    #: A flag of type `bool` takes no argument, and gives its option this value.
+    value_when_set: bool = True
+
+
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """One value stands for a list of one."""
+    return (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+
+
+def require_choice(flag: str, given: str, choices: Collection[str]) -> None:
+    if given not in choices:
+        raise UnusableInput(f"{flag} takes {', '.join(choices)}, not '{given}'.{suggestion(given, choices)}")
+
+
+def _lower_case(given: object) -> str:
+    return str(given).lower()
+
+
+def _parse_pins(given: Any) -> dict[str, int]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    pins: dict[str, int] = {}
+    for text in as_tuple(given):
+        match = re.fullmatch(r"\s*(\S+?)\s*=\s*(\d+)\s*", str(text))
+        if match is None:
+            raise UnusableInput(f"--pin takes DIM=N, such as input_ids.1=128, not '{text}'.")
+        dimension, size = match[1], int(match[2])
+        if pins.setdefault(dimension, size) != size:
+            raise UnusableInput(f"--pin sets {dimension} to both {pins[dimension]} and {size}.")
+    return pins
+
+
+def _parse_groups(given: Any) -> dict[str, list[str]]:
+    if isinstance(given, Mapping):
+        return {kind: list(as_tuple(ops)) for kind, ops in given.items()}
+    groups: dict[str, list[str]] = {}
+    for text in as_tuple(given):
+        kind, _, listed = str(text).partition("=")
+        names = listed.replace(",", " ").split()
+        if not kind.strip() or not names:
+            raise UnusableInput(f"--fuse takes KIND=OP,OP, such as inductor=add,mul,tanh, not '{text}'.")
+        groups.setdefault(kind.strip(), []).extend(names)
+    return groups
 
 
 def _quiet(step: str) -> None:
     pass
 
 
+def _option(default: Any, flag: Flag | None = None, parse: Callable[[Any], Any] | None = None) -> Any:
+    return field(default_factory=lambda: default, metadata={"flag": flag, "parse": parse})
+
+
+def _choice(name: str, choices: tuple[str, ...], help: str) -> Any:
+    """The first choice is the default."""
+    flag = Flag(name, f"{help}  [default: {choices[0]}]", "|".join(choices), choices=choices)
+    return _option(choices[0], flag, _lower_case)
+
+
+def _switch(name: str, help: str, *, default: bool = False) -> Any:
+    return _option(default, Flag(name, help, type=bool, value_when_set=not default))
+
+
+def _repeatable(name: str, metavar: str, help: str, parse: Callable[[Any], Any] = as_tuple) -> Any:
+    return _option(parse(()), Flag(name, f"{help} Repeatable.", metavar, is_repeatable=True), parse)
+
+
 @dataclass(frozen=True)
 class Options:
-    """Each field is the flag of the same name; `imports` is `--import`."""
+    """The options of one run, parsed, and consistent with each other. Those that were not given have their defaults."""
 
-    target: str = "portable"
-    device: str = "cpu"
-    weights: str = "both"
-    precision: str = "original"
-    max_error: float | None = None
-    observer: str = "minmax"
-    exact: bool = False
-    skip: tuple[str, ...] = ()
-    keep: tuple[str | Callable[[Node], bool], ...] = ()
-    max_growth: int | None = None
-    pin: Mapping[str, int] = field(default_factory=dict)
-    imports: tuple[str, ...] = ()
-    trust_pickle: bool = False
-    inputs: StrPath | None = None
-    checkpoint: StrPath | None = None
-    fuse: Mapping[str, Collection[str]] = field(default_factory=dict)
-    rules: tuple[Any, ...] = ()
-    verify: bool = True
-    progress: Callable[[str], None] = _quiet
+    target: str = _choice("--target", TARGETS, "Whose kernels the program may use.")
+    device: str = _option(
+        "cpu", Flag("--device", "Where constants are evaluated.  [default: cpu]", "cpu|cuda[:N]"), _lower_case
+    )
+    weights: str = _choice("--weights", WEIGHT_MODES, "Store weights in the .pt2, in a .safetensors, or in both.")
+    checkpoint: StrPath | Mapping[str, Any] | None = _option(
+        None,
+        Flag(
+            "--checkpoint",
+            "Fold these weights instead: a safetensors or torch.save file, or a model folder.",
+            "FILE|DIR",
+        ),
+    )
+    precision: str = _choice("--precision", PRECISIONS, "Of linear and conv layers. int8 and auto need --inputs.")
+    max_error: float | None = _option(
+        None, Flag("--max-error", "The relative L2 error that a lower precision may cost.  [default: 0.02]", "E", float)
+    )
+    observer: str = _choice("--observer", OBSERVERS, "How static int8 ranges are found.")
+    exact: bool = _switch("--exact", "Keep only rewrites whose results are bit-identical.")
+    skip: tuple[str, ...] = _repeatable("--skip", "RULE", "Turn a rule off.")
+    keep: tuple[str | Callable[[Node], bool], ...] = _repeatable(
+        "--keep", "GLOB", "Leave matching weights, modules or nodes as they are."
+    )
+    max_growth: int | None = _option(
+        None,
+        Flag("--max-growth", "How much the weights may grow in all.  [default: 2%, or 1MiB if more]", "SIZE"),
+        parse_size,
+    )
+    pin: Mapping[str, int] = _repeatable(
+        "--pin", "DIM=N", "Fix a dynamic dimension, such as input_ids.1=128.", _parse_pins
+    )
+    fuse: Mapping[str, Collection[str]] = _repeatable(
+        "--fuse", "KIND=OP,OP", "Gather these ops into groups of a kind.", _parse_groups
+    )
+    imports: tuple[str, ...] = _repeatable(
+        "--import", "MODULE", "Import a module or .py file that registers custom ops."
+    )
+    trust_pickle: bool = _switch(
+        "--trust-pickle", "Open pickled weights and inputs, which can run any code. For files you trust."
+    )
+    inputs: GivenInputs | None = _option(
+        None,
+        Flag(
+            "--inputs",
+            "Your own: a .safetensors, .npz, .npy or .pt file, or a folder. Repeatable.",
+            "FILE|DIR",
+            is_repeatable=True,
+        ),
+        gather_inputs,
+    )
+    verify: bool = _switch("--no-verify", "Do not compare the result with the original.", default=True)
+    check_graph: bool = _switch("--check-graph", "Check that the graph is well formed after each pass.")
+    print_after: tuple[str, ...] = _repeatable("--print-after", "PASS", "Print the graph to stderr after this pass.")
+    #: Receives the text of each graph that `print_after` asks for.
+    printer: Callable[[str], None] | None = _option(None)
+    #: Custom rules, to run beside frostfold's own.
+    rules: tuple[Any, ...] = _option((), parse=as_tuple)
+    #: Receives the name of each step as it starts.
+    progress: Callable[[str], None] = _option(_quiet)
 
     @classmethod
     def parse(cls, **given: Any) -> Options:
-        """Accepts one value where a list is allowed, and sizes and pins as they are typed."""
-        known = [option.name for option in fields(cls)]
-        for name in given.keys() - known:
-            raise UnusableInput(f"There is no option '{name}'.{suggestion(name, known)}")
-        given = {name: value for name, value in given.items() if value is not None}
-        for name in given.keys() & {"skip", "keep", "imports", "rules"}:
-            given[name] = as_tuple(given[name])
-        if "max_growth" in given:
-            given["max_growth"] = parse_size(given["max_growth"])
-        if "device" in given:
-            given["device"] = str(given["device"])
-        if not isinstance(given.get("pin", {}), Mapping):
-            given["pin"] = dict(map(_parse_pin, as_tuple(given["pin"])))
-        if not isinstance(given.get("fuse", {}), Mapping):
-            given["fuse"] = dict(map(_parse_group, as_tuple(given["fuse"])))
-        return cls(**given)
+        """Takes values as people type them. None stands for the default."""
+        parsers = {option.name: option.metadata["parse"] for option in fields(cls)}
+        parsed = {}
+        for name, value in given.items():
+            if name not in parsers:
+                raise UnusableInput(f"There is no option '{name}'.{suggestion(name, parsers)}")
+            if value is not None:
+                parsed[name] = parsers[name](value) if parsers[name] else value
+        return cls(**parsed)
 
     def __post_init__(self) -> None:
-        _require_choice("target", self.target, TARGETS)
-        _require_choice("weights", self.weights, WEIGHT_MODES)
+        require_choice("--weights", self.weights, WEIGHT_MODES)
+        require_choice("--observer", self.observer, OBSERVERS)
         if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise UnusableInput(f"--device takes cpu, cuda or cuda:N, not '{self.device}'.")
-        _require_choice("precision", self.precision, PRECISIONS)
-        _require_choice("observer", self.observer, OBSERVERS)
         require_budget(self.max_error, self.exact)
         if self.lowers_precision and self.exact:
             raise UnusableInput(f"--exact keeps every bit, and --precision {self.precision} does not.")
         if self.max_error is not None and not self.lowers_precision:
             raise UnusableInput("--max-error is the budget of a lower precision. Pass --precision auto with it.")
-        if self.observer != OBSERVERS[0] and not self.needs_calibration:
-            raise UnusableInput("--observer serves --precision int8 and auto.")
+        if self.print_after and self.printer is None:
+            raise UnusableInput("The library prints nothing itself, so print_after needs a printer, such as print.")
 
     @property
     def lowers_precision(self) -> bool:
@@ -96,6 +204,17 @@ class Options:
     @property
     def budget(self) -> float:
         return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
+
+    @property
+    def steers_folding(self) -> bool:
+        """Whether any option is set beyond those that open a file or show progress."""
+        passive, defaults = ("imports", "trust_pickle", "progress", "printer"), Options()
+        return any(not self.agrees_with(defaults, each.name) for each in fields(self) if each.name not in passive)
+
+    def agrees_with(self, other: Options, name: str) -> bool:
+        own, others = getattr(self, name), getattr(other, name)
+        # Tensors in `inputs` or `checkpoint` would compare element by element.
+        return own is others if own is None or others is None else bool(own == others)
 
     def allowed_growth(self, weight_bytes: int) -> int:
         return max(MIB, weight_bytes // 50) if self.max_growth is None else self.max_growth
@@ -112,7 +231,7 @@ class Options:
             "keep": [pattern if isinstance(pattern, str) else "<predicate>" for pattern in self.keep],
             "max_growth": self.max_growth,
             "pin": dict(self.pin),
-            "fuse": {kind: list(as_tuple(ops)) for kind, ops in self.fuse.items()},
+            "fuse": {kind: list(ops) for kind, ops in self.fuse.items()},
         }
 
 
@@ -123,25 +242,7 @@ def require_budget(max_error: float | None, exact: bool) -> None:
         raise UnusableInput("--exact allows no error, and --max-error allows some.")
 
 
-def as_tuple(given: Any) -> tuple[Any, ...]:
-    return (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
-
-
-def _parse_pin(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"\s*(\S+?)\s*=\s*(\d+)\s*", text)
-    if match is None:
-        raise UnusableInput(f"--pin takes DIM=N, such as input_ids.1=128, not '{text}'.")
-    return match[1], int(match[2])
-
-
-def _parse_group(text: str) -> tuple[str, list[str]]:
-    kind, _, listed = (part.strip() for part in text.partition("="))
-    names = listed.replace(",", " ").split()
-    if not kind or not names:
-        raise UnusableInput(f"--fuse takes KIND=OP,OP, such as inductor=add,mul,tanh, not '{text}'.")
-    return kind, names
-
-
-def _require_choice(option: str, given: str, choices: Collection[str]) -> None:
-    if given not in choices:
-        raise UnusableInput(f"--{option} takes {', '.join(choices)}, not '{given}'.{suggestion(given, choices)}")
+def flags_of(option_set: type) -> dict[str, Flag]:
+    """The flag of each option in one of `option_sets` that has one, by the option's name."""
+    taken = (option for option in fields(Options) if option.name in option_set.__annotations__)
+    return {option.name: option.metadata["flag"] for option in taken if option.metadata["flag"]}

@@ -50,7 +50,7 @@ def until_verified(original: Program, options: Options, finish: Finish) -> tuple
 def faulty_rewrites(original: Program, options: Options) -> list[Rewrite]:
     """An error budget could hide one, so the rewrites are first verified in the original precision."""
     inputs = None if original.interface.example else options.inputs  # the verdict will run them all
-    strict = replace(options, precision="original", max_error=None, observer=Options.observer, inputs=inputs)
+    strict = replace(options, precision="original", max_error=None, observer=Options().observer, inputs=inputs)
     return _until_equal(original, strict, on_trial)[2] if options.verify else []
 
 

@@ -15,15 +15,24 @@ from frostfold.graph.given_cases import CaseReader
 from frostfold.graph.nodes import example, fake, is_tensor
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import dense_strides, has_data, is_plain, with_strides
+from frostfold.graph.variations import Variation, Variator
 
 __all__ = ["Case", "InputMaker"]
 
-_VARIATIONS = 2
+_LABELS = {
+    Variation.WIDE: "variation 1 of the example",
+    Variation.FLIPPED: "variation 2 of the example",
+    Variation.HIDDEN_ROW: "a variation that masks a whole row",
+    Variation.GUESSED: "the example with its uniform inputs changed",
+}
+_USUAL = (Variation.WIDE, Variation.FLIPPED)
 _SIZES_TRIED = 64
 _HUGE = 2**24
 
 
 class InputMaker:
+    """Makes flat inputs that a program's guards accept. The same program always gets the same ones."""
+
     def __init__(self, program: Program) -> None:
         self._nodes = program.user_inputs
         self._dimensions = Dimensions(program)
@@ -53,24 +62,36 @@ class InputMaker:
         return with_strides(values.to(like.dtype), dense_strides(sizes, [stride or 1 for stride in strides]))
 
     def typical(self, given: Inputs | None) -> list[Any]:
+        """The user's first call, or else the example."""
         return self._example if given is None else self.read(given)[0].inputs
 
     def cases(self, given: Inputs | None) -> list[Case]:
+        """The example, then the user's inputs or else variations of it, then each dynamic dimension at other sizes."""
+        variators = {
+            position: Variator(node, value, self._random)
+            for position, (node, value) in enumerate(zip(self._nodes, self._example, strict=True))
+            if isinstance(value, Tensor)
+        }
+
+        def varied(flat: list[Any], variation: Variation) -> list[Any]:
+            return [
+                variators[position].vary(value, variation) if position in variators else value
+                for position, value in enumerate(flat)
+            ]
+
         cases = [Case("the example" if self._stored else "made-up inputs", self._example, made_up=not self._stored)]
         if given is not None:
             cases += self.read(given)
         else:
-            cases += [
-                Case(f"variation {n + 1} of the example", self._varied(self._example, n)) for n in range(_VARIATIONS)
-            ]
-            if any(map(_is_uniform, self._example)):
-                changed = [_nudged(value) if _is_uniform(value) else value for value in self._example]
-                cases.append(Case("the example with its uniform inputs changed", changed))
+            for variation, label in _LABELS.items():
+                # Inputs that cannot vary still get more calls, for the sake of state.
+                if variation in _USUAL or any(variator.needs(variation) for variator in variators.values()):
+                    cases.append(Case(label, varied(self._example, variation), is_extreme=variation not in _USUAL))
         for symbol in self._dimensions.symbols:
             for sizes in self._extremes(symbol):
                 place = next(place for place in self._dimensions.dynamic if symbol in place.size.free_symbols)
                 label = f"{place.name}={place.size.xreplace(sizes)}"
-                cases.append(Case(label, self._varied(self.resized(sizes), 0)))
+                cases.append(Case(label, varied(self.resized(sizes), Variation.WIDE)))
         return cases
 
     def largest(self) -> Iterator[list[Any]]:
@@ -118,31 +139,6 @@ class InputMaker:
                 flat[place.position] = with_strides(cut, dense_strides(cut.shape, order))
         return flat
 
-    def _varied(self, flat: list[Any], round_: int) -> list[Any]:
-        return [self._like(value, round_) if isinstance(value, Tensor) and value.numel() else value for value in flat]
-
-    def _like(self, value: Tensor, round_: int) -> Tensor:
-        """Other values in the same range, since a model may accept no others."""
-        fresh = torch.empty_like(value)
-        if value.is_complex():
-            return fresh.copy_(value * torch.randn(value.shape, generator=self._random))
-        numbers = value.double()
-        finite = numbers.nan_to_num(0, 0, 0)
-        low, high = float(finite.min()), float(finite.max())
-        if value.is_floating_point():
-            if not numbers.isfinite().all() or low < -1e4:  # an additive mask
-                return value
-            spread = float(finite.std(correction=0)) or abs(high) or 1.0
-            noise = torch.randn(value.shape, generator=self._random, dtype=torch.float64) * spread + finite.mean()
-            # The second round changes sign, which takes the other branch of many a `cond`.
-            return fresh.copy_(-noise if round_ else noise.abs() if low >= 0 else noise)
-        if (low, high) == (1, 1) and value.dim() and round_:  # a mask that hides nothing: hide the end
-            fresh.copy_(value)[..., (value.shape[-1] * 3 + 3) // 4 :] = 0
-            return fresh
-        if max(high, -low) > 2**53:
-            return value
-        return fresh.copy_(torch.randint(int(low), int(high) + 1, value.shape, generator=self._random))
-
     def how_to_save(self) -> str:
         entries = ", ".join(f'"{node.name}": ...' for node in self._nodes if is_tensor(node))
         call = f'safetensors.torch.save_file({{{entries}}}, "inputs/0.safetensors")'
@@ -156,18 +152,3 @@ class InputMaker:
     def halved(self, cases: list[Case]) -> list[Case]:
         """A lone batch as two, if the program takes those."""
         return self._reader.halved(cases)
-
-
-def _is_uniform(value: Any) -> bool:
-    """Integers or flags with no range to vary within. A mask of ones is varied anyway."""
-    if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex() or not value.numel():
-        return False
-    numbers = value.double()
-    return bool(numbers.min() == numbers.max()) and not (value.numel() > 1 and numbers.max() == 1)
-
-
-def _nudged(value: Tensor) -> Tensor:
-    """With the last entry of each row one nearer to zero, or one if it was zero."""
-    fresh, usual = torch.empty_like(value).copy_(value), int(value.flatten()[0].item())
-    torch.atleast_1d(fresh)[..., -1] = usual - 1 if usual > 0 else usual + 1
-    return fresh

@@ -69,7 +69,7 @@ def printable(text: object) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def times(count: int) -> str:
@@ -122,7 +122,8 @@ def changed_ops(before: Summary, after: Summary) -> list[tuple[str, int, int]]:
 
 
 def rule_counts(report: Report) -> list[tuple[str, int]]:
-    return [("constant folding", len(report.folded))] * bool(report.folded) + report.rule_counts.most_common()
+    folding = [("constant folding", len(report.folded))] if report.folded else []
+    return folding + report.rule_counts.most_common()
 
 
 def by_module(*summaries: Summary, everything: bool = False) -> list[ModuleRow]:
@@ -136,7 +137,8 @@ def by_module(*summaries: Summary, everything: bool = False) -> list[ModuleRow]:
         costs = [[summary.modules.get(name, Cost()) for name in members] for summary in summaries]
         sums = [Cost(*(sum(map(measure.of, parts)) for measure in COSTS)) for parts in costs]
         is_remainder = members[0].count(".") + 1 < depth and any_layer(members[0]) in parents
-        return ModuleRow(shared_name(heads) + " (own)" * is_remainder or "(top level)", len(heads), sums)
+        name = f"{shared_name(heads)} (own)" if is_remainder else shared_name(heads)
+        return ModuleRow(name or "(top level)", len(heads), sums)
 
     def share(group: tuple[int, list[str]]) -> float:
         pairs = zip(row(*group).costs, summaries, strict=True)
@@ -215,13 +217,27 @@ def verdict(verification: Verification | None) -> tuple[str, str]:
     if verification is None:
         return "Not verified", "."
     if not verification.passed:
-        return "Different" if verification.could_run else "Cannot verify", f": {verification.failure}"
-    error = f"largest error {verification.error:.1e}" if verification.error else "identical"
+        headline = "Different" if verification.could_run else "Cannot verify"
+        return headline, f": {verification.failure}"
     calls = f"{counted(len(verification.cases), 'call')} on {verification.device}"
     if verification.is_budget:
-        top1 = "" if verification.top1_agreement is None else f", top-1 agreement {verification.top1_agreement:.1%}"
-        return "Within budget", f" on {calls}: error {verification.error:.2g} of {verification.tolerance:g}{top1}"
-    return "Verified", f" by {calls}: {error} (tolerance {verification.tolerance:.0e})"
+        headline, rest = "Within budget", f" on {calls}: error {verification.error:.2g} of {verification.tolerance:g}"
+        if verification.top1_agreement is not None:
+            rest += f", top-1 agreement {verification.top1_agreement:.1%}"
+    else:
+        headline, rest = "Verified", f" by {calls}: {_agreement(verification)}"
+    if verification.example_only:
+        rest += ". Only the example could be run, so pass --inputs to try more"
+    return headline, rest
+
+
+def _agreement(verification: Verification) -> str:
+    findings = []
+    if verification.error:
+        findings.append(f"largest error {verification.error:.1e} (tolerance {verification.tolerance:.1e})")
+    if verification.ties:
+        findings.append(f"{counted(verification.ties, 'near tie')} fell the other way")
+    return ", ".join(findings) or "identical"
 
 
 def as_flags(options: dict[str, Any]) -> str:

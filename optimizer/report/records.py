@@ -133,6 +133,12 @@ class Precision:
 
 @dataclass(frozen=True)
 class Verification:
+    """The outcome of running two programs side by side. It is true if they agree.
+
+    `error` is the largest difference, relative to the entry plus its tensor's typical magnitude, and `tolerance` is
+    what was allowed there. After a failure, both describe the difference that failed.
+    """
+
     passed: bool
     could_run: bool
     cases: list[str]
@@ -144,6 +150,14 @@ class Verification:
     is_budget: bool = False
     #: Under a budget, the share of rows of logits whose largest entry is the same.
     top1_agreement: float | None = None
+    #: The largest rounding noise that was measured in the original, in the units of `error`. None if none was needed.
+    noise: float | None = None
+    #: How many integer or boolean entries differ where the value behind them is within that noise of a tie.
+    ties: int = 0
+    #: The made-up inputs that the original could not run: the reason for each, by label.
+    skipped: dict[str, str] = field(default_factory=dict)
+    #: Whether the original could run none of the inputs that were made up besides the example.
+    example_only: bool = False
 
     def __bool__(self) -> bool:
         return self.passed

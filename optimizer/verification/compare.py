@@ -5,8 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-#: The largest error that rounding explains, by the coarsest float that a program computes in.
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 3e-2, torch.bfloat16: 1.5e-1}
 # Values this far above the median, such as a mask's -1e9, say nothing about the scale of the others.
 _OUTLIER = 1e3
 _MASKED = 1e8
@@ -18,19 +16,48 @@ def error(expected: Tensor, actual: Tensor) -> float:
 
     Infinite if integers differ, or if NaNs or infinities are not in the same places.
     """
-    if expected.is_complex():
-        return error(torch.view_as_real(expected.resolve_conj()), torch.view_as_real(actual.resolve_conj()))
-    if not expected.is_floating_point():
-        return 0.0 if torch.equal(expected, actual) else math.inf
-    wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
-    expected, actual = expected.to(wide).flatten(), actual.to(wide).flatten()
+    expected, actual = as_real(expected), as_real(actual)
     if torch.equal(expected, actual):
         return 0.0
-    ratios = (expected - actual).abs_().div_(expected.abs().add_(_typical_magnitude(expected)))
-    if math.isfinite(worst := float(ratios.max())):
-        return worst
-    same = (expected == actual) | (expected.isnan() & actual.isnan())
-    return float(ratios.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0).max())
+    if not expected.is_floating_point():
+        return math.inf
+    return float((gaps(expected, actual) / magnitudes(expected)).max())
+
+
+def as_real(values: Tensor) -> Tensor:
+    """A dense tensor on the CPU, in which a complex number is a pair of floats."""
+    values = values.to_dense().cpu()
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def widened(values: Tensor) -> Tensor:
+    """In a dtype that can do arithmetic on them."""
+    return values.float() if values.is_floating_point() and values.dtype != torch.float64 else values.double()
+
+
+def gaps(expected: Tensor, actual: Tensor) -> Tensor:
+    """The size of each difference: zero between two NaNs or equal infinities, infinite if only one entry is such."""
+    one, other = widened(expected), widened(actual)
+    sizes = (one - other).abs_()
+    if not expected.is_floating_point():
+        return sizes.clamp_(min=1).mul_(expected != actual)  # float64 cannot tell all integers apart
+    if math.isfinite(sizes.sum()):
+        return sizes
+    same = (one == other) | (one.isnan() & other.isnan())
+    return sizes.nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
+
+
+def magnitudes(expected: Tensor) -> Tensor:
+    """What `error` is relative to: each entry's magnitude plus the tensor's typical one. Always finite and positive."""
+    values = widened(expected)
+    typical = max(_typical_magnitude(values), torch.finfo(values.dtype).tiny)
+    return values.abs().nan_to_num_(0, 0).add_(typical).nan_to_num_()
+
+
+def sample_of(values: Tensor) -> Tensor:
+    """Entries from all over the tensor. The step is odd, so that it does not keep to a few columns."""
+    step = max(values.numel() // _MOST_SAMPLED, 1) | 1
+    return values.flatten()[::step]
 
 
 def relative_error(expected: Tensor, actual: Tensor) -> float:
@@ -54,7 +81,9 @@ def relative_error(expected: Tensor, actual: Tensor) -> float:
         expected, actual = expected[counted], actual[counted]
         length = _length(expected)
     distance = _length(expected - actual)
-    return distance and (distance / length if length and math.isfinite(distance) else math.inf)
+    if not distance:
+        return 0.0
+    return distance / length if length and math.isfinite(distance) else math.inf
 
 
 def _length(values: Tensor) -> float:
@@ -63,9 +92,9 @@ def _length(values: Tensor) -> float:
 
 def _typical_magnitude(values: Tensor) -> float:
     """The root mean square of the finite values that are neither zero nor outliers."""
-    magnitudes = values[:: max(len(values) // _MOST_SAMPLED, 1) | 1].abs().double()
-    magnitudes = magnitudes[magnitudes.isfinite() & (magnitudes > 0) & (magnitudes < 1e30)]
-    if not len(magnitudes):
+    sizes = sample_of(values).abs().double()
+    sizes = sizes[sizes.isfinite() & (sizes > 0) & (sizes < 1e30)]
+    if not len(sizes):
         return 0.0
     # Masks can outnumber real values, but they repeat one value.
-    return float(magnitudes[magnitudes <= _OUTLIER * magnitudes.unique().median()].square().mean().sqrt())
+    return float(sizes[sizes <= _OUTLIER * sizes.unique().median()].square().mean().sqrt())

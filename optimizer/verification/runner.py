@@ -11,19 +11,29 @@ from torch.fx import GraphModule, Node
 from frostfold.analysis.effects import volatile_values
 from frostfold.graph.calling import CallingConvention
 from frostfold.graph.devices import full_precision
-from frostfold.graph.nodes import byte_size, placeholders, results
+from frostfold.graph.nodes import byte_size, placeholders, results, walk
 from frostfold.graph.program import Program, copy_module
 from frostfold.graph.scratch import PACKED_ALLOWANCE
 from frostfold.graph.tensors import clone_together
 from frostfold.runtime.module import LoadedProgram
 from frostfold.serialization.placement import inputs_on_own_device, on_own_device
+from frostfold.verification.judge import Call
+from frostfold.verification.loops import StepCounter, is_loop
+from frostfold.verification.observations import Observation, Role, Slot
+from frostfold.verification.perturbation import Perturbation
 
 
 class Runner:
-    """With `as_loaded`, it runs the way `frostfold.load` does instead."""
+    """Calls one program, which it never changes. State carries over from call to call until `reset`.
 
-    def __init__(self, program: Program, device: str, *, as_loaded: bool = False) -> None:
-        """`device` is the program's home, or the CPU, on which any program can stand in for itself."""
+    With `as_loaded`, it runs the way `frostfold.load` does instead. With a `perturbation`, it rounds differently.
+    """
+
+    def __init__(
+        self, program: Program, device: str, *, as_loaded: bool = False, perturbation: Perturbation | None = None
+    ) -> None:
+        """`device` is the program's own, or the CPU, where any program can run."""
+        self._perturbation, self._counter = perturbation, StepCounter()
         self._placed = replace(program, device=device)
         program = on_own_device(self._placed)
         volatile = volatile_values(program)
@@ -35,8 +45,19 @@ class Runner:
         self._start = self._as_loaded if as_loaded else self._as_stock
         self._run = self._start()
 
-    def __call__(self, inputs: list[Any], seed: int) -> dict[str, Any]:
-        """Everything that the call produced or could have changed, by a name fit for a message."""
+    @property
+    def has_state(self) -> bool:
+        return bool(self._own or self._program.objects)
+
+    @property
+    def loop_steps(self) -> int:
+        """How many steps the loops of the last call took."""
+        return self._counter.steps
+
+    def __call__(self, call: Call) -> Observation:
+        """Everything that the call produced or could have changed."""
+        inputs = call.case.inputs
+        self._counter.start(call.most_steps)
         self.calling.check(inputs)
         tensors = clone_together({index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)})
         inputs = inputs_on_own_device(self._placed, [tensors.get(index, value) for index, value in enumerate(inputs)])
@@ -44,13 +65,13 @@ class Runner:
         gpus = [device.index or 0] if device.type == "cuda" else []
         with torch.random.fork_rng(devices=gpus), full_precision(device):
             for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-                generator.manual_seed(seed)
+                generator.manual_seed(call.seed)
             outputs = self._run(inputs)
         names = [node.name for node in self._program.user_inputs]
         return (
-            {f"output {index}": value for index, value in enumerate(outputs)}
-            | {f"input '{names[index]}' after the call": inputs[index] for index in tensors}
-            | {f"state '{name}'": value for name, value in self.state.items()}
+            {Slot(Role.OUTPUT, index): value for index, value in enumerate(outputs)}
+            | {Slot(Role.INPUT, names[index]): inputs[index] for index in tensors}
+            | {Slot(Role.STATE, name): value for name, value in self.state.items()}
         )
 
     def watch(self, names: Collection[str]) -> None:
@@ -77,7 +98,16 @@ class Runner:
     def _as_stock(self) -> Callable[[list[Any]], list[Any]]:
         program = self._program
         module, order = copy_module(program.module, GraphModule)[0], placeholders(program.graph)
-        forward = program.run_as_exported or (lambda values: module.forward(*(values[node] for node in order)))
+        self._counter.attach(module)
+        if self._perturbation is not None:
+            self._perturbation.attach(module)
+
+        def run_module(values: dict[Node, Any]) -> Any:
+            return module.forward(*(values[node] for node in order))
+
+        # The graph as it was exported, with tensor subclasses, is the better reference. But it cannot be edited.
+        is_edited = self._perturbation is not None or any(map(is_loop, walk(program.graph)))
+        forward = run_module if is_edited or program.run_as_exported is None else program.run_as_exported
         others = program.other_values()
         updates, returned, outputs = program.written_back(), results(program.graph), program.user_outputs()
 

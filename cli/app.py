@@ -15,7 +15,7 @@ from frostfold_cli.diff import diff
 from frostfold_cli.inspect import inspect
 from frostfold_cli.optimize import optimize
 from frostfold_cli.split import split
-from frostfold_cli.terminal import UNUSABLE
+from frostfold_cli.terminal import UNUSABLE, tolerate_any_encoding
 from frostfold_cli.verify import verify
 
 app = typer.Typer(
@@ -55,6 +55,7 @@ def root(
 def main() -> None:
     # Importing torch and building graphs make millions of objects that all stay alive, and each collection scans them.
     gc.set_threshold(1_000_000)
+    tolerate_any_encoding()
     # What `kill` and CI runners send. Exiting by an exception removes the drafts.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -65,4 +66,4 @@ def main() -> None:
         print("frostfold: this is a bug in frostfold. Nothing was written.", file=sys.stderr)
         sys.exit(UNUSABLE)
     finally:
-        gc.freeze()  # and so would the last one, at exit
+        gc.freeze()  # spares the collection at exit

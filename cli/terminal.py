@@ -1,6 +1,9 @@
 """Output for people and for scripts: results on stdout, progress and errors on stderr."""
 
+import codecs
+import io
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,6 +19,20 @@ from rich.text import Text
 import frostfold
 
 FAILED, UNUSABLE = 1, 2
+_IN_ASCII = str.maketrans({"→": "->", "←": "<-", "…": "...", "·": ".", "─": "-", "│": "|", "├": "+", "└": "`"})
+
+
+def tolerate_any_encoding() -> None:
+    """Where a stream cannot take a character, as a Windows pipe cannot, it gets ASCII for it, or an escape."""
+
+    def in_ascii(error: Any) -> tuple[str, int]:
+        refused: str = error.object[error.start : error.end]
+        return refused.translate(_IN_ASCII).encode("ascii", "backslashreplace").decode(), error.end
+
+    codecs.register_error("frostfold", in_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="frostfold")
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -40,7 +57,10 @@ def indented(content: RenderableType, by: int = 2) -> Padding:
 
 
 def left_out(count: int, noun: str) -> list[Text]:
-    return [Text(f"… {frostfold.digest.counted(count, f'more {noun}')}; see --all", "dim")] * (count > 0)
+    """The line that says how many more there are, if there are any."""
+    if count <= 0:
+        return []
+    return [Text(f"… {frostfold.digest.counted(count, f'more {noun}')}; see --all", "dim")]
 
 
 def table(*headers: str) -> Table:
@@ -59,14 +79,20 @@ def stdout() -> Console:
 
 
 def show(*sections: RenderableType | None) -> None:
-    """Rich pads lines to their table's width, which a pipe or a narrower window would show."""
-    console, lines = stdout(), []
-    for section in filter(None, sections):
-        for segments in (*Segment.split_lines(console.render(section)), []):
-            lines.append(Text.assemble(*((segment.text, segment.style or "") for segment in segments)))
-            lines[-1].rstrip()
-    if lines:
-        console.print(Text("\n").join(lines[:-1]), soft_wrap=True)
+    """Prints the sections with an empty line between them."""
+    console = stdout()
+    if rendered := [_rendered(section, console) for section in sections if section]:
+        console.print(Text("\n\n").join(rendered), soft_wrap=True)
+
+
+def _rendered(section: RenderableType, console: Console) -> Text:
+    """Without the spaces that Rich pads a table's lines with, which a pipe or a narrower window would show."""
+    lines = []
+    for segments in Segment.split_lines(console.render(section)):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        lines.append(line)
+    return Text("\n").join(lines)
 
 
 def show_json(record: Any) -> None:
@@ -86,7 +112,8 @@ def _complain(label: str, style: str, message: object) -> None:
 def running(as_json: bool, quiet: bool, steps: Sequence[str] = ()) -> Iterator[Callable[[str], None]]:
     """Yields a function that moves a bar through `steps` on a terminal. Turns frostfold's errors into exit codes."""
     console = Console(stderr=True)
-    columns = SpinnerColumn(), TextColumn("{task.description:<14}", markup=False), BarColumn(), TimeElapsedColumn()
+    spinner = SpinnerColumn("line" if console.options.ascii_only else "dots")
+    columns = spinner, TextColumn("{task.description:<14}", markup=False), BarColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task("Starting", total=len(steps) + 1 if steps else None)
 

@@ -23,7 +23,7 @@ def overview(summary: Inspection, everything: bool) -> Table:
     def typed(name: str, kind: str) -> Text:
         return Text.assemble(plain(name), "  ", plain(kind, "cyan"), overflow="fold")
 
-    # As `--pin` takes them. The first input with a symbol names it.
+    # Each dynamic size is also named as `--pin` takes it, after the first input that has it.
     axes = {
         size: f" ({value.name}.{axis})"
         for value in reversed(summary.inputs)

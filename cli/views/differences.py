@@ -12,10 +12,13 @@ _COLOURS = {"-": "red", "+": "green", "~": "yellow", " ": "dim"}
 _MOST_CHANGES = 6  # of each sign
 _MOST_HUNKS = 6
 _MOST_LINES = 6  # of each sign in a hunk
+_HANGING_INDENT = "    "
 
 
 def _sign(change: Change) -> str:
-    return "+" if change.before is None else "-" if change.after is None else "~"
+    if change.before is None:
+        return "+"
+    return "-" if change.after is None else "~"
 
 
 def _detail(change: Change) -> str:
@@ -33,7 +36,8 @@ def weights(changes: list[Change], everything: bool) -> RenderableType:
     counts, lines = [], []
     for sign, verb in (("-", "removed"), ("+", "added"), ("~", "changed")):
         chosen = [change for change in changes if _sign(change) == sign]
-        counts += [f"{len(chosen):,} {verb}"] * bool(chosen)
+        if chosen:
+            counts.append(f"{len(chosen):,} {verb}")
         groups = digest.grouped(chosen, lambda change: change.name if everything else digest.any_layer(change.name))
         shown = groups if everything else groups[:_MOST_CHANGES]
         for group in shown:
@@ -69,8 +73,9 @@ def _line(line: Line, everything: bool) -> Text:
     console = stdout()
     fits = len(line.text) + 2 <= console.width
     text = plain(f"{line.sign} {line.text if fits or everything else line.brief}", _COLOURS[line.sign])
-    first, *rest = text.wrap(console, console.width - 4 * (len(text) > console.width))
-    return Text("\n    ").join([first, *rest])
+    if len(text) <= console.width:
+        return text
+    return Text("\n" + _HANGING_INDENT).join(text.wrap(console, console.width - len(_HANGING_INDENT)))
 
 
 def _section(title: str, headline: str, *lines: Text) -> Group:

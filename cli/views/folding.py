@@ -57,8 +57,9 @@ def near_misses(report: Report, everything: bool) -> Iterator[RenderableType]:
 
 
 def explanation(answer: Explanation, everything: bool) -> Iterator[RenderableType]:
-    """Nodes that share a fate are told once, with the trace of the first."""
+    """Nodes that share a fate are shown once, with the trace of the first."""
     groups = digest.grouped(answer.findings, lambda finding: (finding.fate, digest.any_layer(finding.reason)))
+    # What can be cured comes first, and what stays for good comes last.
     groups.sort(key=lambda group: (not group[0].cure, group[0].fate == "stays"))
     shown = groups if everything else groups[:_MOST_FINDINGS]
     for group in shown:
@@ -67,7 +68,9 @@ def explanation(answer: Explanation, everything: bool) -> Iterator[RenderableTyp
         title = Text.assemble(
             (f"{first.fate.capitalize()}: ", "bold yellow" if first.fate == "stays" else "bold green"), plain(reason)
         )
-        lines = [*_members(group), *_trace(first.trace, everything), *[plain(first.cure, "green")] * bool(first.cure)]
+        lines = [*_members(group), *_trace(first.trace, everything)]
+        if first.cure:
+            lines.append(plain(first.cure, "green"))
         yield Group(title, indented(Group(*lines)))
     yield from left_out(len(groups) - len(shown), "finding")
 
@@ -75,16 +78,17 @@ def explanation(answer: Explanation, everything: bool) -> Iterator[RenderableTyp
 def _members(group: list[Finding]) -> list[Text]:
     kinds = Counter(link.op for link in dict.fromkeys(finding.trace[0] for finding in group))
     listed = Text(", ").join(repeated(op, count) for op, count in kinds.items())
-    return [listed + ". The first:"] * (kinds.total() > 1)
+    return [listed + ". The first:"] if kinds.total() > 1 else []
 
 
 def _trace(trace: list[Link], everything: bool) -> Iterator[RenderableType]:
-    hidden = (
-        range(0) if everything or len(trace) <= 2 * _TRACE_ENDS + 1 else range(_TRACE_ENDS, len(trace) - _TRACE_ENDS)
-    )
+    """A long trace shows only its two ends."""
+    is_whole = everything or len(trace) <= 2 * _TRACE_ENDS + 1
+    hidden = range(0) if is_whole else range(_TRACE_ENDS, len(trace) - _TRACE_ENDS)
     for position, link in enumerate(trace):
         if position not in hidden:
-            label = Text.assemble(("← " * bool(position), "dim"), plain(link.node, "bold"), " ", plain(f"({link.op})"))
+            arrow = "← " if position else ""
+            label = Text.assemble((arrow, "dim"), plain(link.node, "bold"), " ", plain(f"({link.op})"))
             yield _beside(label, plain(link.module, "blue"))
             yield from map(indented, _source(link.source))
         elif position == hidden.start:
@@ -92,7 +96,7 @@ def _trace(trace: list[Link], everything: bool) -> Iterator[RenderableType]:
 
 
 def _source(line: str) -> list[Text]:
-    return [Text(digest.printable(line), "dim", no_wrap=True, overflow="ellipsis")] * bool(line)
+    return [Text(digest.printable(line), "dim", no_wrap=True, overflow="ellipsis")] if line else []
 
 
 def _beside(first: Text, second: Text) -> RenderableType:
@@ -100,7 +104,9 @@ def _beside(first: Text, second: Text) -> RenderableType:
     width = stdout().width - 2
     if len(first) + 2 + len(second) <= width:
         return Text("  ").join([first, second])
-    return Group(first, *[indented(Text(tail(second.plain, width - 2), second.style))] * bool(second))
+    if not second:
+        return first
+    return Group(first, indented(Text(tail(second.plain, width - 2), second.style)))
 
 
 def _hanging(guides: Text, content: Text) -> Table:

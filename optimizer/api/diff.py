@@ -13,7 +13,7 @@ from frostfold.common.gc_pause import collector_paused
 from frostfold.common.options import StrPath
 from frostfold.common.sizes import MIB
 from frostfold.files.container import open_archive
-from frostfold.files.layout import Payload
+from frostfold.files.layout import Payload, call_signature
 from frostfold.files.raw_weights import RawWeights
 from frostfold.inspection.alignment import hunks
 from frostfold.inspection.listing import Listing
@@ -24,6 +24,8 @@ from frostfold.report.records import Change, Difference, Inspection
 
 @dataclass(frozen=True)
 class _Side:
+    """One of the two files. `types` and `values` are those of its weights, by name."""
+
     listing: Listing
     summary: Inspection
     signature: dict[str, str]
@@ -43,7 +45,7 @@ def diff(a: StrPath, b: StrPath) -> Difference:
 
 
 def _same(one: NDArray[np.uint8], other: NDArray[np.uint8]) -> bool:
-    """A few rows at a time: comparing takes a byte for each byte, and most weights that differ do so at once."""
+    """Compares a few rows at a time, which keeps memory flat, and ends early for most weights that differ."""
     if one.shape != other.shape or not one.size:
         return one.shape == other.shape
     step = max(MIB * len(one) // one.size, 1)
@@ -63,8 +65,10 @@ def _open(path: Path) -> _Side:
 def _bytes(raw: RawWeights, name: str, payload: Payload) -> NDArray[np.uint8]:
     """The tensor's shape, whatever its strides, with one more axis for the bytes of an element."""
     data = raw.external[name] if name in raw.external else raw.embedded[payload.member]
-    if payload.is_pickled or not (data and payload.span):
-        return np.frombuffer(data if payload.is_pickled else b"", np.uint8)
+    if payload.is_pickled:
+        return np.frombuffer(data, np.uint8)
+    if not data or not payload.span:
+        return np.empty(0, np.uint8)
     if name in raw.external:
         return np.frombuffer(data, np.uint8).reshape(*payload.sizes, payload.width)
     steps = [*(stride * payload.width for stride in payload.strides), 1]
@@ -92,7 +96,7 @@ def _signature(summary: Inspection, document: Any) -> Iterator[tuple[str, str]]:
     yield from ((f"size {symbol}", size_range(limits)) for symbol, limits in summary.ranges.items())
     yield from ((f"state {name}", "written") for name in summary.mutated)
     yield from ((f"guard {guard}", "checked") for guard in document.get("guards_code", []))
-    call = document["graph_module"]["module_call_graph"][0]["signature"]
+    call = call_signature(document)
     yield "order of inputs", ", ".join(value.name for value in summary.inputs)
     yield "nesting of inputs", _nesting(json.loads(call["in_spec"])[1])
     yield "nesting of outputs", _nesting(json.loads(call["out_spec"])[1])

@@ -1,13 +1,12 @@
-"""`freeze`: a live module, folded, that follows its weights when they change."""
+"""`freeze`: a live module, folded, that follows the module when it changes."""
 
 import threading
 import weakref
-import zlib
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -16,21 +15,23 @@ from torch.fx import Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from frostfold.analysis import ops
+from frostfold.api.module_snapshot import ModuleSnapshot, in_mode, require_plain
 from frostfold.api.prepare import prepare
-from frostfold.common.errors import UnusableInput
+from frostfold.api.refolding import RefoldableProgram
+from frostfold.common.errors import FrostfoldError, UnusableInput, first_line
+from frostfold.common.option_sets import FreezeOptions
 from frostfold.common.options import Options
-from frostfold.folding.evaluate import Evaluator
-from frostfold.graph.nodes import ancestors, aten, fake, results
+from frostfold.graph.calling import CallingConvention
+from frostfold.graph.nodes import fake
 from frostfold.graph.program import Program
-from frostfold.graph.tensors import by_storage, compact, is_plain, raw_bytes, with_strides
-from frostfold.pipeline.repair import in_memory, until_verified
+from frostfold.graph.tensors import by_storage, same_bits, same_layout
+from frostfold.report.records import Report
 from frostfold.rewriting.passes.regions import spell_out_autocast
-from frostfold.runtime.executable import Executable
 from frostfold.runtime.module import InferenceModule
-from frostfold.serialization.checkpoint import Sharing, match_weights, require_data
+from frostfold.serialization.checkpoint import Sharing, match_weights
 from frostfold.serialization.exported import from_exported
 
-_version = attrgetter("_version")
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def freeze(
@@ -40,143 +41,183 @@ def freeze(
     *,
     dynamic_shapes: Any = None,
     discard_parameters: bool = False,
-    **options: Any,
+    **options: Unpack[FreezeOptions],
 ) -> "FrozenModule":
-    """Export, optimize and verify `module`. Takes the options of `optimize`."""
-    chosen = prepare(options)
-    chosen.progress("Exporting")
-    exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-    for name, value in (exported.constants | exported.state_dict).items():
-        if not is_plain(value):
-            raise UnusableInput(
-                f"freeze follows plain tensors only, and '{name}' is none. Export and optimize instead."
-            )
-    original = replace(require_data(from_exported(exported)), weights_may_change=True)
-    if original.device != "cpu" or chosen.target == "cuda":
-        raise UnusableInput("freeze works on the CPU. For a GPU, export the module, then use optimize and load.")
-    if torch.is_autocast_enabled("cpu"):
-        spell_out_autocast(original, torch.get_autocast_dtype("cpu"))
-    with torch.autocast("cpu", enabled=False), torch.inference_mode(False):
-        frozen = FrozenModule(original, chosen)
+    """Export, optimize and verify `module`. The result follows the module's weights from then on."""
+    chosen = prepare(options, FreezeOptions)
+    if not isinstance(module, nn.Module):
+        raise UnusableInput(f"freeze takes a torch.nn.Module, not a {type(module).__name__}. Use optimize and load.")
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    exporter = _Exporter(dynamic_shapes, autocast, module.training, chosen)
+    frozen = FrozenModule(module, exporter.export(module, (args, kwargs or {})), exporter)
     if discard_parameters:
-        frozen._forget_sources()
+        frozen._forget_module()
         _discard(module)
     return frozen
 
 
+@dataclass(frozen=True)
+class _Exporter:
+    """The circumstances under which a module was frozen, so that it can be exported under the same ones again."""
+
+    dynamic_shapes: Any
+    autocast: torch.dtype | None
+    training: bool
+    options: Options
+
+    def export(self, module: nn.Module, example: Call) -> Program:
+        self.options.progress("Exporting")
+        autocast = torch.autocast("cpu", self.autocast, enabled=self.autocast is not None)
+        with in_mode(module, training=self.training), autocast:
+            exported = torch.export.export(module, *example, dynamic_shapes=self.dynamic_shapes)
+            for name, value in (exported.constants | exported.state_dict).items():
+                require_plain(name, value)
+            program = replace(from_exported(exported), weights_may_change=True)
+            if program.device != "cpu" or self.options.target == "cuda":
+                raise UnusableInput(
+                    "freeze works on the CPU. For a GPU, export the module, then use optimize and load."
+                )
+            if self.autocast is not None:
+                spell_out_autocast(program, self.autocast)
+        return program
+
+
 class FrozenModule(InferenceModule):
-    """Shares the weights that it does not fold with the source module, and has state of its own."""
+    """Computes what its source module would, in the mode in which that was frozen.
 
-    _weights: dict[Node, Tensor]  # the current value of each of the original's weights
-    _nodes: dict[str, Node]  # the original's weights, by name
-    _state: dict[str, Tensor]
+    Before each call it takes up whatever has changed in the source. Each weight has the value that was set last, in
+    the source or by `refold`. State that the model writes is the frozen module's own, and only `refold` sets it.
+    """
 
-    def __init__(self, original: Program, options: Options) -> None:
+    def __init__(self, source: nn.Module, exported: Program, exporter: _Exporter) -> None:
         super().__init__()
-        self._original, self._options = original, options
-        self._lock = threading.Lock()
-        self._is_discarding = False
-        self._checksums: dict[Node, int | None] = {node: _checksum(tensor) for node, tensor in original.tensors.items()}
-        self._build(original.tensors)
-        self._sharing, changing = Sharing(original), _written_weights(original)
-        # Export detaches the module's tensors, and a detached tensor shares its version counter.
-        self._watched = {n: t for n, t in original.tensors.items() if n not in changing and not t.is_inference()}
-        self._versions = list(map(_version, self._watched.values()))
-        hook = register_optimizer_step_post_hook(partial(_count_fused_step, weakref.ref(self)))
+        self._exporter, self._lock = exporter, threading.Lock()
+        self._snapshot: ModuleSnapshot | None = None
+        with _folding_mode():
+            self._adopt(source, exported, {})
+        hook = register_optimizer_step_post_hook(partial(_after_optimizer_step, weakref.ref(self)))
         weakref.finalize(self, hook.remove)
+
+    @property
+    def report(self) -> Report:
+        """Of the last time that the module was optimized."""
+        return self._program.report
 
     def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError("A frozen module has no state dict. Save the source module's, and give it to refold.")
 
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        if any(key.startswith(prefix) for key in state):
+            raise RuntimeError("A frozen module has no state dict. Give the weights to refold, or to its source.")
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_stale():
-            self._refold({})
-        return self._executable(args, kwargs)
+            with self._lock, _folding_mode():
+                self._catch_up({}, (args, kwargs))
+        return self._program.executable(args, kwargs)
 
     def is_stale(self) -> bool:
-        """Whether a weight of the source module has been written since the last fold."""
-        return list(map(_version, self._watched.values())) != self._versions
+        """Whether the source module has changed since the last fold."""
+        return self._snapshot is not None and not self._snapshot.is_current()
 
     def refold(self, state_dict: Mapping[str, Tensor]) -> None:
         """Take these weights, all or some, and recompute only what they feed. On an error, nothing changes."""
-        self._refold(match_weights(self._original, self._sharing, state_dict, "The state dict", complete=False))
+        with self._lock, _folding_mode():
+            self._catch_up(state_dict, None)
 
-    def _refold(self, given: dict[Node, Tensor]) -> None:
-        with self._lock, torch.autocast("cpu", enabled=False), torch.inference_mode(False), torch.no_grad():
-            versions = list(map(_version, self._watched.values()))
-            pairs = zip(self._watched.items(), versions, self._versions, strict=True)
-            changed = {node: tensor for (node, tensor), now, before in pairs if now != before}
-            differing = {node for node, new in given.items() if node in changed or self._is_new(node, new)}
-            weights = self._weights | changed | {node: tensor.clone() for node, tensor in given.items()}
-            if not self._update(weights, differing.union(changed), given.keys()):
-                state = {self._nodes[name]: tensor for name, tensor in self._state.items()}
-                self._require(self._original.weights, weights | state)
-                self._build(weights | state)
-            for name, tensor in self._state.items():
-                if (node := self._nodes[name]) in given or node in changed:
-                    tensor.copy_(weights[node])
-            checksums = self._checksums | dict.fromkeys(changed)
-            self._checksums = {node: checksum for node, checksum in checksums.items() if node not in given}
-            self._weights, self._versions = weights, versions
-            if self._is_discarding:
-                self._forget_sources()
+    def _adopt(self, source: nn.Module, exported: Program, carried: Mapping[str, Tensor]) -> None:
+        """`carried` has the values that replace the source's, where they fit the new export."""
+        names, written, sharing = exported.weights, _written_weights(exported), Sharing(exported)
+        followed = {name: exported.tensors[node] for node, name in names.items() if node not in written}
+        snapshot = ModuleSnapshot(source, followed)
+        kept = {node: carried[name] for node, name in names.items() if name in carried and _fits(carried[name], node)}
+        self._program = RefoldableProgram(replace(exported, tensors=exported.tensors | kept), self._exporter.options)
+        self._sharing, self._snapshot = sharing, snapshot
+        #: The weights whose values are not the source's.
+        self._overridden = set(kept)
 
-    def _is_new(self, node: Node, new: Tensor) -> bool:
-        old = self._weights.get(node)
-        if old is None or old.stride() != new.stride() or not torch.equal(_bits(old), _bits(new)):
-            return True
-        # A tensor of the source module may have been written through `.data` since it was folded.
-        return node in self._checksums and self._checksums[node] != _checksum(new)
-
-    def _build(self, weights: dict[Node, Tensor]) -> None:
-        program, planned = until_verified(replace(self._original, tensors=weights), self._options, in_memory)
-        nodes = {name: node for node, name in self._original.weights.items()}
-        folded = planned.folded
-        unchanged = {node: weights[nodes[name]] for node, name in folded.kept.items() if node not in planned.state}
-        executable = Executable(program)
-        executable.set_weights(program.tensors | unchanged)
-
-        self.report, self._executable, self._weights, self._nodes = planned.report, executable, dict(weights), nodes
-        self._state = {folded.kept[node]: program.tensors[node] for node in planned.state}
-        self._kept = {nodes[folded.kept[node]]: node for node in unchanged}
-        self._sources = {node: nodes[name] for node, name in folded.sources.items()}
-        self._results = dict(zip(results(folded.recipe), folded.made, strict=True))
-
-    def _update(self, weights: dict[Node, Tensor], changed: set[Node], given: Collection[Node]) -> bool:
-        """Rerun the constant graph from the changed weights on. False if a rewrite does not hold for them."""
-        if not all(map(self._original.is_in_state_dict, changed)):
-            return False
-        reached = ancestors((node for node, weight in self._sources.items() if weight in changed), attrgetter("users"))
-        checks = {node.all_input_nodes[0] for node in reached if node.target is aten._assert_async.msg}
-        wanted = [node for node in reversed(reached) if node in self._results or node in checks]
-        needed = {node: self._sources[node] for node in ancestors(wanted) if node in self._sources}
-        self._require(needed.values(), weights)
-        evaluator = Evaluator(
-            {node: weights[source] for node, source in needed.items()}, torch.device(self._options.device)
-        )
-        values = {
-            kept: weights[node]
-            for node, kept in self._kept.items()
-            if node in changed or (node in given and not self._executable.only_packs(kept))
+    def _catch_up(self, state_dict: Mapping[str, Tensor], call: Call | None) -> None:
+        """Takes what has changed in the source, and over that, `state_dict`."""
+        earlier = self._snapshot
+        snapshot, changed = None, {}
+        if earlier is not None:
+            snapshot = earlier.retaken()
+            changed = snapshot.changed_since(earlier)
+            if not snapshot.has_structure_of(earlier) or not self._can_take(changed, state_dict):
+                self._export_again(snapshot.module, changed, call)
+                snapshot, changed = self._snapshot, {}
+        program = self._program
+        given = self._matched(state_dict)
+        followed = {program.nodes[name]: tensor for name, tensor in changed.items()}
+        new = {
+            node: tensor.cpu().resolve_conj().resolve_neg() for node, tensor in followed.items() if node not in given
         }
-        for node, value in zip(wanted, evaluator.stream(wanted), strict=True):
-            if node in self._results:
-                values[self._results[node]] = with_strides(value, fake(self._results[node]).stride())
-            elif not value:
-                return False
-        self._executable.set_weights(values)
-        return True
+        for node, tensor in given.items():
+            is_known = node in program.weights and node not in followed and node not in program.state
+            if not is_known or not same_bits(program.weights[node], tensor):
+                new[node] = tensor.clone()
+        if new:
+            program.update(new)
+        self._snapshot = snapshot
+        self._overridden = self._overridden.difference(followed).union(given)
 
-    def _require(self, needed: Iterable[Node], weights: dict[Node, Tensor]) -> None:
-        if missing := [self._original.weights[node] for node in needed if node not in weights]:
-            raise UnusableInput(f"The original parameters were discarded, so refold also needs {', '.join(missing)}.")
+    def _matched(self, state_dict: Mapping[str, Tensor]) -> dict[Node, Tensor]:
+        return match_weights(self._program.original, self._sharing, state_dict, "The state dict", complete=False)
 
-    def _forget_sources(self) -> None:
-        original, self._watched, self._versions, self._is_discarding = self._original, {}, [], True
-        self._weights = {node: tensor for node, tensor in self._weights.items() if not original.is_in_state_dict(node)}
-        self._original = replace(
-            original, tensors={node: tensor.to("meta") for node, tensor in original.tensors.items()}
-        )
+    def _can_take(self, changed: Mapping[str, Tensor], state_dict: Mapping[str, Tensor]) -> bool:
+        """Whether the exported graph still fits each changed weight, unless `state_dict` has another value for it."""
+        nodes = self._program.nodes
+        misfits = {nodes[name] for name, tensor in changed.items() if not _fits(tensor, nodes[name])}
+        if not misfits or not state_dict:
+            return not misfits
+        try:
+            return misfits <= self._matched(state_dict).keys()
+        except UnusableInput:
+            return False
+
+    def _export_again(self, source: nn.Module, changed: Mapping[str, Tensor], call: Call | None) -> None:
+        """The state, and what `refold` has set, carry over."""
+        program = self._program
+        try:
+            exported = self._exporter.export(source, _example_like(program.original, call))
+        except FrostfoldError:
+            raise
+        except Exception as error:
+            raise UnusableInput(
+                f"The module has changed, and torch cannot export it on the first example: {first_line(error)}. "
+                "Freeze it again."
+            ) from error
+        current, names = program.weights | program.state, program.original.weights
+        own = self._overridden | (_written_weights(program.original) & program.state.keys())
+        self._adopt(source, exported, {names[node]: current[node] for node in own if names[node] not in changed})
+
+    def _forget_module(self) -> None:
+        self._snapshot = None
+        self._program.forget_sources()
+
+
+@contextmanager
+def _folding_mode() -> Iterator[None]:
+    """Folded weights must not depend on the modes that the caller happens to be in."""
+    with torch.autocast("cpu", enabled=False), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _fits(tensor: Tensor, placeholder: Node) -> bool:
+    expected = fake(placeholder)
+    is_alike = (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype)
+    return is_alike and same_layout(tensor.shape, tensor.stride(), expected.stride())
+
+
+def _example_like(program: Program, call: Call | None) -> Call:
+    """The program's example in the dtypes of `call`, since a module that was converted is called with other ones."""
+    example: Call = program.interface.example
+    if call is not None:
+        calling = CallingConvention(program)
+        pairs = zip(calling.flatten(*example), calling.flatten(*call), strict=True)
+        flat = [old.to(new.dtype) if torch.is_tensor(old) and torch.is_tensor(new) else old for old, new in pairs]
+        example = calling.unflatten_inputs(flat)
+    return example
 
 
 def _written_weights(program: Program) -> set[Node]:
@@ -186,24 +227,15 @@ def _written_weights(program: Program) -> set[Node]:
         return ops.is_opaque(node) and isinstance(node.target, OpOverload) and not node.target._schema.is_mutable
 
     writers = (node for node in program.graph.nodes if not is_declared_pure(node))
-    bases = set(ops.storage_of(*program.written_back(), *(each for n in writers for each in ops.written_inputs(n))))
+    written = [target for writer in writers for target in ops.written_inputs(writer)]
+    bases = set(ops.storage_of(*program.written_back(), *written))
     return {node for group in by_storage(program.tensors) if not bases.isdisjoint(group) for node in group}
 
 
-def _count_fused_step(reference: "weakref.ref[FrozenModule]", optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Fused optimizers write without moving the version counters."""
-    fused = [each for group in optimizer.param_groups if group.get("fused") for each in group["params"]]
-    if fused and (frozen := reference()) is not None:
-        stepped = {parameter.data_ptr() for parameter in fused if parameter.grad is not None and parameter.is_cpu}
-        torch.autograd.graph.increment_version([t for t in frozen._watched.values() if t.data_ptr() in stepped])
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    return raw_bytes(compact(tensor))
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(_bits(tensor).numpy().data)
+def _after_optimizer_step(reference: "weakref.ref[FrozenModule]", optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    frozen = reference()
+    if frozen is not None and frozen._snapshot is not None:
+        frozen._snapshot.count_fused_step(optimizer)
 
 
 def _discard(module: nn.Module) -> None:

@@ -7,7 +7,7 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,11 @@ _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError, Asser
 
 
 class Archive:
+    """An open `.pt2`. Members go by their names below its root folder, in today's layout whichever torch wrote it.
+
+    Each part is read when it is first asked for, and only once. JSON has been screened and is within the limits.
+    """
+
     def __init__(self, path: Path, file: IO[bytes], opened: zipfile.ZipFile) -> None:
         self.path, self._file, self._zip = path, file, opened
         self.stamp = FileStamp.of(path)
@@ -41,11 +46,20 @@ class Archive:
         elif any(name.endswith(layout.graph_member("model")) for name in files):
             raise self.damaged(f"'{layout.FORMAT_MARKER}' is missing")
         else:
-            raise self.error(wrong_file.what_other_zip(list(files)))
+            raise self.error(wrong_file.not_a_program(wrong_file.kind_of_zip(files)))
         # Python cannot bound what the other methods unpack to, and torch cannot read them at all.
         if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in files.values()):
             raise self.error("is compressed with another method than deflate. Zip it again without compression.")
         limits.require_modest_growth(sum(info.file_size for info in files.values()), self.size)
+        # In the flat layout, this member holds the schema's version instead.
+        if markers and layout.VERSION_MARKER in self.members:
+            self._require_known_version()
+
+    def _require_known_version(self) -> None:
+        with self._zip.open(self.info(layout.VERSION_MARKER)) as opened:
+            version = int(opened.read(16))
+        if version != int(layout.MARKERS[layout.VERSION_MARKER]):
+            raise layout.TooNew(f"has an archive version ({version})")
 
     def error(self, problem: str) -> UnusableInput:
         return UnusableInput(f"{self.path} {problem}")
@@ -58,26 +72,31 @@ class Archive:
             raise self.damaged(f"'{member}' is missing")
         return self.members[member]
 
-    def _read(self, member: str) -> bytes:
-        """No more than the member declares, whatever it would unpack to."""
+    def _json_text(self, member: str) -> bytes:
+        size = self.info(member).file_size
+        limits.require_json_size(size)
         with self._zip.open(self.info(member)) as opened:
-            return opened.read(self.info(member).file_size)
-
-    def _json(self, member: str, parse: Callable[[bytes], Any] = json.loads) -> Any:
-        limits.require_json_size(self.info(member).file_size)
-        if not (text := self._read(member)):
+            text = opened.read(size)  # no more than it declares, whatever it would unpack to
+        if not text:
             raise self.damaged(f"'{member}' is empty")
         limits.require_json_content(text)
-        return parse(text)
+        return text
+
+    def _json(self, member: str) -> Any:
+        return json.loads(self._json_text(member))
 
     def mapped(self, members: Iterable[str]) -> dict[str, memoryview]:
-        """Aligned, and as yet unchecked. What zipping again has compressed or moved goes through a scratch file."""
+        """The aligned bytes of each, not yet checked against its checksum.
+
+        A member that zipping again has compressed or moved is unpacked to a scratch file, and mapped from there.
+        """
         starts = {member: self._start(member) for member in members}
         spans = {name: (start, start + self.info(name).file_size) for name, start in starts.items() if start}
         views = map_spans(self._file, spans)
         return views if len(views) == len(starts) else views | self._unpacked(starts.keys() - spans.keys())
 
     def _start(self, member: str) -> int | None:
+        """Where its data lies in the file. None if it cannot be mapped there."""
         info = self.info(member)
         self._file.seek(info.header_offset)
         _, name_length, extra_length = _LOCAL_HEADER.unpack(self._file.read(_LOCAL_HEADER.size))
@@ -118,15 +137,21 @@ class Archive:
             raise self.error(f"is an AOTInductor package, which holds only compiled code. {wrong_file.HOW_TO_EXPORT}")
         raise self.damaged(f"'{layout.graph_member('model')}' is missing")
 
-    @cached_property
+    @property
     def document(self) -> Any:
         """The program's JSON, with nothing in it that torch would run as code."""
-        document = self._json(layout.graph_member(self.model), screening.parse)
+        return self._graph[0]
+
+    @cached_property
+    def _graph(self) -> tuple[Any, "hashlib._Hash"]:
+        """The document, and the hash of its text."""
+        text = self._json_text(layout.graph_member(self.model))
+        document = screening.parse(text)
         if (major := document["schema_version"]["major"]) != layout.SCHEMA_MAJOR:
             cure = "Upgrade frostfold." if major > layout.SCHEMA_MAJOR else "Export it again with a recent torch."
             raise self.error(f"has export schema {major}, and frostfold reads {layout.SCHEMA_MAJOR}. {cure}")
         limits.require_modest_program(document)
-        return document
+        return document, hashlib.sha256(text)
 
     @cached_property
     def provenance(self) -> Provenance:
@@ -138,36 +163,41 @@ class Archive:
         if recorded.get("format", 0) > layout.FORMAT_VERSION:
             raise self.error("was written by a newer frostfold. Upgrade frostfold.")
         options = recorded.get("options", {})
-        if not isinstance(recorded.get("source_weight_bytes", 0) + options.get("max_error", 0), (int, float)):
-            raise self.damaged(f"'{layout.PROVENANCE}' holds text for a number")
+        numbers = (recorded.get("source_weight_bytes", 0), options.get("max_error", 0))
+        if not all(isinstance(number, (int, float)) for number in numbers):
+            raise self.damaged(f"'{layout.PROVENANCE}' holds something else for a number")
+        for name in layout.checked(recorded.get("rules", []), list):
+            layout.text(name)
         return recorded
 
     @cached_property
     def fingerprint(self) -> str:
         """A SHA-256 of the graph and of every member's checksum, so that no weight is read again for it."""
         checksums = sorted((name, info.CRC) for name, info in self.members.items() if name != layout.SERIALIZATION_ID)
-        digest = hashlib.sha256(self._read(layout.graph_member(self.model)))
+        digest = self._graph[1].copy()
         digest.update(repr(checksums).encode())
         return digest.hexdigest()
 
     @cached_property
     def payloads(self) -> dict[str, layout.Payload]:
         """Where and how each weight is stored, by name. Torch up to 2.8 recorded none of this."""
-        shelves = (shelf for shelf in layout.TENSOR_FOLDERS if shelf.pickle(self.model) not in self.members)
+        folders = (folder for folder in layout.TENSOR_FOLDERS if folder.pickle(self.model) not in self.members)
         return {
-            name: layout.Payload(shelf.folder + entry["path_name"], entry["tensor_meta"], bool(entry["use_pickle"]))
-            for shelf in shelves
-            for name, entry in self._json(shelf.config(self.model))["config"].items()
+            name: layout.Payload(folder.path + entry["path_name"], entry["tensor_meta"], bool(entry["use_pickle"]))
+            for folder in folders
+            for name, entry in self._json(folder.config(self.model))["config"].items()
         }
 
     @cached_property
     def external(self) -> dict[str, layout.Payload]:
-        """Those that are only in the safetensors file."""
+        """The weights that are only in the safetensors file."""
         return {name: payload for name, payload in self.payloads.items() if layout.EXTERNAL in payload.member}
 
     @cached_property
     def old_pickles(self) -> list[str]:
-        return [shelf.pickle(self.model) for shelf in layout.TENSOR_FOLDERS if shelf.pickle(self.model) in self.members]
+        """The members in which torch up to 2.8 stored the weights."""
+        pickles = (folder.pickle(self.model) for folder in layout.TENSOR_FOLDERS)
+        return [member for member in pickles if member in self.members]
 
 
 @contextmanager
@@ -181,11 +211,16 @@ def open_archive(path: Path) -> Iterator[Archive]:
         try:
             opened = stack.enter_context(zipfile.ZipFile(file))
         except (*_DAMAGE, *_MALFORMED):
-            raise UnusableInput(f"{path} {wrong_file.what_else(path)}") from None
+            kind = wrong_file.kind_of(path)
+            raise UnusableInput(f"{path} {wrong_file.not_a_program(kind)}") from None
         try:
             yield Archive(path, file, opened)
         except screening.Suspicious as found:
             raise UnusableInput(f"{path} was not opened, since {found} could run as code.") from found
+        except layout.TooNew as novelty:
+            raise UnusableInput(
+                f"{path} {novelty} from a newer torch than frostfold knows. Upgrade frostfold."
+            ) from None
         except (limits.Exceeded, RecursionError) as excess:
             what = excess if isinstance(excess, limits.Exceeded) else limits.TOO_DEEP
             raise UnusableInput(f"{path} {what}, which is past frostfold's limits.") from None

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Checked = TypeVar("Checked")
 
 ALIGNMENT = 64
 FORMAT_MARKER = "archive_format"
-MARKERS = {FORMAT_MARKER: b"pt2", "archive_version": b"0", ".data/version": b"6\n", "byteorder": b"little"}
+VERSION_MARKER = "archive_version"
+MARKERS = {FORMAT_MARKER: b"pt2", VERSION_MARKER: b"0", ".data/version": b"6\n", "byteorder": b"little"}
 SERIALIZATION_ID = ".data/serialization_id"
 SCHEMA_MAJOR = 8
 COMPILED = "data/aotinductor/"
@@ -21,6 +24,7 @@ FORMAT_VERSION = 1
 EXTERNAL = "the weights are in the .safetensors file beside this one; open it with frostfold.load"
 #: The only metadata key of a safetensors file: the library writes several in no fixed order.
 PAIRING_KEY = "frostfold"
+SAFETENSORS_METADATA = "__metadata__"
 
 # The name and width of each of the schema's scalar types.
 DTYPES = {
@@ -46,6 +50,10 @@ DTYPES = {
     34: ("uint32", 4),
     35: ("uint64", 8),
 }
+
+
+class TooNew(Exception):
+    """The file uses something that this release does not know. The message says what."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +90,18 @@ class Payload:
 
 @dataclass(frozen=True)
 class TensorFolder:
-    """One of the two folders of tensors."""
+    """One of the archive's two folders of tensors: that of the state dict, or that of the other constants."""
 
-    folder: str
+    path: str
     prefix: str
     kind: str
 
     def config(self, model: str) -> str:
-        return f"{self.folder}{model}_{self.kind}_config.json"
+        return f"{self.path}{model}_{self.kind}_config.json"
 
     def pickle(self, model: str) -> str:
-        """Where torch up to 2.8 put all of the shelf's tensors, as one `torch.save` file."""
-        return f"{self.folder}{model}.pt"
+        """Where torch up to 2.8 put all of the folder's tensors, as one `torch.save` file."""
+        return f"{self.path}{model}.pt"
 
 
 STATE = TensorFolder("data/weights/", "weight_", "weights")
@@ -119,7 +127,7 @@ FLAT_ARCHIVE = {
 
 
 def from_flat_archive(member: str) -> str:
-    return (FLAT_ARCHIVE | {"version": "archive_version"}).get(member, member.replace("extra_files/", "extra/", 1))
+    return (FLAT_ARCHIVE | {"version": VERSION_MARKER}).get(member, member.replace("extra_files/", "extra/", 1))
 
 
 def example_sizes(sizes: Any) -> list[int]:
@@ -134,14 +142,26 @@ def _example_size(size: Any) -> int:
     return int((size["as_expr"].get("hint") or {}).get("as_int", 0))
 
 
-def text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"a {type(value).__name__} stands where text belongs")
+def checked(value: Any, kind: type[Checked]) -> Checked:
+    """A value from a file's JSON, where the schema has one of this type."""
+    if not isinstance(value, kind):
+        raise TypeError(f"a {type(value).__name__} stands where a {kind.__name__} belongs")
     return value
 
 
+def text(value: Any) -> str:
+    return checked(value, str)
+
+
+def dtype_of(code: Any) -> tuple[str, int]:
+    """The name and width of a scalar type."""
+    if code not in DTYPES and checked(code, int) > 0:
+        raise TooNew(f"has a dtype (number {code})")
+    return DTYPES[code]
+
+
 def width_of(meta: Any) -> int:
-    return DTYPES[meta["dtype"]][1]
+    return dtype_of(meta["dtype"])[1]
 
 
 def byte_size(meta: Any, *, expanded: bool = False) -> int:
@@ -149,6 +169,11 @@ def byte_size(meta: Any, *, expanded: bool = False) -> int:
     extents = zip(example_sizes(meta["sizes"]), meta["strides"], strict=True)
     counts = (size if expanded or stride.get("as_int") != 0 else min(size, 1) for size, stride in extents)
     return math.prod(counts) * width_of(meta)
+
+
+def call_signature(document: Any) -> Any:
+    """The nesting and the argument names of the program's own call."""
+    return document["graph_module"]["module_call_graph"][0]["signature"]
 
 
 def subgraphs_of(node: Any) -> Iterator[Any]:
@@ -164,3 +189,8 @@ def all_graphs(graph: Any) -> Iterator[Any]:
 
 def weights_path(program: Path) -> Path:
     return program.with_suffix(".safetensors")
+
+
+def safetensors_key(name: str) -> str:
+    """The format keeps one key for itself, so a weight of that name gets a leading dot, which no other can have."""
+    return f".{name}" if name == SAFETENSORS_METADATA else name

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from frostfold.common.sizes import GIB, MIB
-from frostfold.files.layout import Payload, byte_size, subgraphs_of
+from frostfold.files.layout import Payload, byte_size, call_signature, subgraphs_of
 
 JSON_BYTES, JSON_VALUES = 512 * MIB, 50_000_000
 NODES = 500_000
@@ -48,9 +48,8 @@ def require_modest_weights(payloads: Iterable[Payload], stored: int) -> None:
 
 
 def require_modest_program(document: Any) -> None:
-    module = document["graph_module"]
-    _require_modest_graph(module["graph"], 0)
-    call = module["module_call_graph"][0]["signature"]
+    _require_modest_graph(document["graph_module"]["graph"], 0)
+    call = call_signature(document)
     for structure in (call["in_spec"], call["out_spec"]):
         _require_shallow(json.loads(structure)[1], 0)
     # Torch counts up to the number in the name of a data-dependent size.
@@ -61,7 +60,8 @@ def require_modest_program(document: Any) -> None:
 def _require_modest_graph(graph: Any, depth: int) -> None:
     if depth > NESTING:
         raise Exceeded(TOO_DEEP)
-    inputs = {value["as_tensor"]["name"] for value in graph["inputs"] if "as_tensor" in value and not depth}
+    # The program's inputs are made up in full for verifying, even if the example was expanded.
+    inputs = {value["as_tensor"]["name"] for value in graph["inputs"] if "as_tensor" in value} if depth == 0 else ()
     for name, meta in graph["tensor_values"].items():
         if byte_size(meta, expanded=name in inputs) > TENSOR_BYTES:
             raise Exceeded(f"declares a tensor of over {TENSOR_BYTES // GIB} GiB ('{name[:80]}')")

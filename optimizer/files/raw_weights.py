@@ -15,13 +15,13 @@ from frostfold.files.stamps import FileStamp
 
 
 class RawWeights:
-    """Making one checks that all weights are there, and reads none of them."""
+    """The mapped bytes of every weight. Making one checks that they are all there, and reads none of them."""
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
         #: The safetensors file, if the program has no weights without it.
         self.sidecar: Path | None = None
-        #: By weight. Each is contiguous.
+        #: The bytes of each weight in that file, by name. Each is contiguous.
         self.external: dict[str, memoryview] = {}
         #: One for each file that holds weights.
         self.stamps = [archive.stamp]
@@ -52,12 +52,15 @@ class RawWeights:
                     raise ValueError("it has no safetensors header")
                 limits.require_json_content(text := file.read(length))
                 header = json.loads(text)
-                if header.get("__metadata__", {}).get(layout.PAIRING_KEY) != checksum:
+                if header.get(layout.SAFETENSORS_METADATA, {}).get(layout.PAIRING_KEY) != checksum:
                     raise UnusableInput(
                         f"{path} holds the weights of another program. Use the file written with this one."
                     )
-                spans = {name: [8 + length + end for end in header[name]["data_offsets"]] for name in payloads}
-                views = map_spans(file, {name: (start, end) for name, (start, end) in spans.items()})
+                base, spans = file.tell(), {}
+                for name in payloads:
+                    start, end = header[layout.safetensors_key(name)]["data_offsets"]
+                    spans[name] = (base + start, base + end)
+                views = map_spans(file, spans)
             if any(len(views[name]) != math.prod(each.sizes) * each.width for name, each in payloads.items()):
                 raise ValueError("a tensor has the wrong size")
         except (OSError, EOFError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -66,7 +69,7 @@ class RawWeights:
 
     @cached_property
     def embedded(self) -> dict[str, memoryview]:
-        """By member."""
+        """The bytes of each member of the archive that holds weights."""
         return self._archive.mapped(self._members)
 
     def require_intact(self) -> None:
@@ -78,5 +81,5 @@ class RawWeights:
 
 
 def pairing_checksum(crcs: Iterable[tuple[str, int]]) -> str:
-    """Of the tensors in a sidecar. Its program records the same."""
+    """One checksum over the name and CRC-32 of each tensor in a safetensors file. Its program records the same."""
     return f"{zlib.crc32(json.dumps(sorted(crcs)).encode()):08x}"

@@ -51,19 +51,20 @@ def share_storage(one: Tensor, other: Tensor) -> bool:
     return one.layout == other.layout == torch.strided and one.untyped_storage() is other.untyped_storage()
 
 
+def extent(tensor: Tensor) -> int:
+    """The bytes from the start of its first element to the end of its last, gaps included."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
 def overlapping(tensors: Mapping[Key, Tensor]) -> Iterator[tuple[Key, Key]]:
     """The pairs whose stretches of memory meet."""
-
-    def end(tensor: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.element_size()
-
     open_ends: dict[Key, int] = {}
     for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
         if tensor.numel() and has_data(tensor):
             open_ends = {other: stop for other, stop in open_ends.items() if stop > tensor.data_ptr()}
             yield from ((other, key) for other in open_ends)
-            open_ends[key] = end(tensor)
+            open_ends[key] = tensor.data_ptr() + extent(tensor)
 
 
 def view_of(storage: torch.UntypedStorage, like: Tensor) -> Tensor:

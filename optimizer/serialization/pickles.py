@@ -11,7 +11,7 @@ import torch
 
 from frostfold.common.errors import using_scratch_space
 from frostfold.common.sizes import MIB
-from frostfold.files import limits
+from frostfold.files import limits, mapping
 from frostfold.graph.objects import cannot_unpickle
 
 
@@ -21,7 +21,7 @@ class NeedsTrust(Exception):
 
 def load(saved: memoryview, *, trusted: bool) -> Any:
     """What `torch.save` wrote. Large tensors are mapped from a scratch file."""
-    if len(saved) < MIB:
+    if len(saved) < MIB or mapping.MAPPING_LOCKS_FILE:  # where it does, the scratch file could never be removed
         return _load(io.BytesIO(saved), trusted)
     with using_scratch_space(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (copy := Path(folder, "saved")).write_bytes(saved)

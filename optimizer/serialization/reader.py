@@ -128,7 +128,11 @@ def _example(stored: memoryview, trusted: bool) -> Any:
 def _other_members(archive: Archive) -> list[str]:
     """The sample inputs, extra files and other programs, which pass through unchanged."""
     model = archive.model
-    own = {layout.graph_member(model), *(shelf.config(model) for shelf in layout.TENSOR_FOLDERS), *archive.old_pickles}
+    own = {
+        layout.graph_member(model),
+        *(folder.config(model) for folder in layout.TENSOR_FOLDERS),
+        *archive.old_pickles,
+    }
     own |= {*layout.MARKERS, layout.SERIALIZATION_ID, layout.PROVENANCE}
     own |= {payload.member for payload in archive.payloads.values()}
     return [name for name in archive.members if name not in own]

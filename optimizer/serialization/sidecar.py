@@ -1,6 +1,7 @@
 """The `.safetensors` file beside a program. Written here because the library needs all tensors in memory at once."""
 
 import json
+import math
 import struct
 import zlib
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from frostfold.files.layout import ALIGNMENT, PAIRING_KEY
+from frostfold.files.layout import ALIGNMENT, PAIRING_KEY, SAFETENSORS_METADATA, safetensors_key
 from frostfold.files.raw_weights import pairing_checksum
 from frostfold.graph.tensors import raw_bytes
 
@@ -33,31 +34,35 @@ def _storable(tensor: Tensor) -> Tensor:
 
 
 def _dtype_code(dtype: torch.dtype) -> str:
-    letter = "F" if dtype.is_floating_point else "I" if dtype.is_signed else "U"
-    return _DTYPE_CODES.get(dtype, f"{letter}{dtype.itemsize * 8}")
+    if dtype in _DTYPE_CODES:
+        return _DTYPE_CODES[dtype]
+    bits = dtype.itemsize * 8
+    if dtype.is_floating_point:
+        return f"F{bits}"
+    return f"I{bits}" if dtype.is_signed else f"U{bits}"
 
 
 class SidecarWriter:
-    """Takes the tensors one at a time, in any order."""
+    """Writes a safetensors file whose shapes and dtypes are known, taking its tensors one at a time, in any order."""
 
     def __init__(self, file: BinaryIO, blanks: Mapping[str, Tensor]) -> None:
         self._file = file
         self._crcs: dict[str, int] = {}
-        self._entries: dict[str, dict[str, object]] = {}
+        self._entries: dict[str, object] = {}
         self._starts: dict[str, int] = {}
         end = 0
-        # The format allows no padding, so the order is what keeps tensors aligned for mapping.
-        for name in sorted(blanks, key=lambda name: -min(ALIGNMENT, blanks[name].nbytes & -blanks[name].nbytes)):
+        # The format allows no padding, so tensors whose sizes keep the next one aligned come first.
+        for name in sorted(blanks, key=lambda name: -math.gcd(ALIGNMENT, blanks[name].nbytes)):
             blank = _storable(blanks[name])
             self._starts[name], end = end, end + blank.nbytes
             span = [self._starts[name], end]
-            self._entries[name] = {"dtype": _dtype_code(blank.dtype), "shape": list(blank.shape), "data_offsets": span}
+            entry = {"dtype": _dtype_code(blank.dtype), "shape": list(blank.shape), "data_offsets": span}
+            self._entries[safetensors_key(name)] = entry
         self._data_start = len(self._header())
 
     def _header(self) -> bytes:
-        text = json.dumps(
-            {"__metadata__": {PAIRING_KEY: pairing_checksum(self._crcs.items())}} | self._entries
-        ).encode()
+        metadata = {PAIRING_KEY: pairing_checksum(self._crcs.items())}
+        text = json.dumps({SAFETENSORS_METADATA: metadata, **self._entries}).encode()
         text += b" " * (-(len(text) + 8) % ALIGNMENT)
         return struct.pack("<Q", len(text)) + text
 

@@ -10,9 +10,10 @@ from frostfold.common.options import Options, StrPath
 from frostfold.graph.program import Program
 from frostfold.graph.scratch import Scratch
 from frostfold.serialization import destination
-from frostfold.serialization.checkpoint import checkpoint_files, require_data, with_checkpoint
+from frostfold.serialization.checkpoint import require_data, with_checkpoint
 from frostfold.serialization.exported import from_exported
 from frostfold.serialization.reader import read
+from frostfold.serialization.state_dicts import checkpoint_files
 
 Source = StrPath | ExportedProgram
 
@@ -25,11 +26,12 @@ def open_source(source: Source, options: Options) -> Program:
         program = read(Path(source), trust_pickle=options.trust_pickle, hold=Scratch().hold)
     else:
         raise UnusableInput(f"Expected a path or an ExportedProgram, not a {type(source).__name__}.")
-    return require_data(program if options.checkpoint is None else with_checkpoint(program, Path(options.checkpoint)))
+    return require_data(program if options.checkpoint is None else with_checkpoint(program, options.checkpoint))
 
 
 def input_files(source: Source, options: Options) -> list[Path]:
     """All that a run reads, and so must not replace."""
     files = [Path(source), *destination.weights_of(Path(source))] if isinstance(source, (str, PathLike)) else []
-    files += [] if options.inputs is None else [Path(options.inputs)]
-    return files if options.checkpoint is None else files + checkpoint_files(Path(options.checkpoint))
+    if options.inputs:
+        files += options.inputs.files
+    return files + checkpoint_files(options.checkpoint)

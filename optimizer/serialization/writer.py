@@ -45,7 +45,7 @@ def write(
 ) -> None:
     """`graph` is the encoded graph, `made` yields the folded weights, and `state` holds the weights that change."""
     names = program.weights
-    configs: dict[layout.TensorFolder, dict[str, Any]] = {shelf: {} for shelf in layout.TENSOR_FOLDERS}
+    configs: dict[layout.TensorFolder, dict[str, Any]] = {folder: {} for folder in layout.TENSOR_FOLDERS}
     numbers = count()
     with ExitStack() as stack:
 
@@ -65,29 +65,29 @@ def write(
         writing: list[Future[None]] = []
 
         for data, tensors in _members(program, made, state):
-            shelf = layout.STATE if program.is_in_state_dict(next(iter(tensors))) else layout.CONSTANTS
-            member = _free_name(shelf, shelf.prefix, numbers, program)
+            folder = layout.STATE if program.is_in_state_dict(next(iter(tensors))) else layout.CONSTANTS
+            member = _free_name(folder, folder.prefix, numbers, program)
             _finish(writing)
             writing = [to_sidecar.submit(sidecar.add, names[n], tensor) for n, tensor in tensors.items() if sidecar]
             if mode == "external":
                 member += f" ({layout.EXTERNAL})"
             else:
-                writing.append(to_archive.submit(_add, archive, shelf.folder + member, data.numpy().data))
+                writing.append(to_archive.submit(_add, archive, folder.path + member, data.numpy().data))
             for node, tensor in tensors.items():
                 is_parameter = program.inputs[node].kind is InputKind.PARAMETER
                 meta = serde.encode_tensor(tensor, program.device_of(node))
-                configs[shelf][names[node]] = _payload(member, meta, is_parameter=is_parameter)
+                configs[folder][names[node]] = _payload(member, meta, is_parameter=is_parameter)
         _finish(writing)
 
         others = dict(program.other_members)
         for node, pickled in program.objects.items():
             member = _free_name(layout.CONSTANTS, pickled.prefix, numbers, program)
-            others[layout.CONSTANTS.folder + member] = memoryview(pickled.content)
+            others[layout.CONSTANTS.path + member] = memoryview(pickled.content)
             configs[layout.CONSTANTS][str(program.inputs[node].target)] = _payload(member, None)
 
         checksum = sidecar.finish() if sidecar else None
         provenance = replace(program.provenance, format=layout.FORMAT_VERSION, weights_checksum=checksum).to_json()
-        documents: Any = {shelf.config(program.name): {"config": config} for shelf, config in configs.items()}
+        documents: Any = {folder.config(program.name): {"config": config} for folder, config in configs.items()}
         documents |= {layout.graph_member(program.name): serde.encode(program, graph), layout.PROVENANCE: provenance}
         members: dict[str, Any] = {name: json.dumps(document).encode() for name, document in documents.items()}
         members[layout.example_member(program.name)] = _example_bytes(program)
@@ -105,10 +105,10 @@ def _payload(member: str, meta: Any, *, is_parameter: bool = False) -> dict[str,
     return {"path_name": member, "is_param": is_parameter, "use_pickle": meta is None, "tensor_meta": meta}
 
 
-def _free_name(shelf: layout.TensorFolder, prefix: str, numbers: Iterator[int], program: Program) -> str:
+def _free_name(folder: layout.TensorFolder, prefix: str, numbers: Iterator[int], program: Program) -> str:
     """The archive's other programs keep their members."""
     names = (f"{prefix}{number}" for number in numbers)
-    return next(name for name in names if shelf.folder + name not in program.other_members)
+    return next(name for name in names if folder.path + name not in program.other_members)
 
 
 def gather_shared_state(program: Program, state: set[Node]) -> None:

@@ -65,6 +65,9 @@ def zipped_whole(path):
         (lambda path: edit(path, "models/model.json", lambda text: text[:99]), "damaged"),
         (lambda path: edit(path, "", bytes, zipfile.ZIP_BZIP2), "Zip it again"),
         (lambda path: edit_text(path, '"major": 8', '"major": 9'), "Upgrade"),
+        (lambda path: edit(path, "archive_version", lambda _: b"1"), "archive version (1) from a newer torch"),
+        (lambda path: edit_text(path, '"dtype": 7', '"dtype": 77'), "dtype (number 77) from a newer torch"),
+        (lambda path: path.write_bytes(b"GGUF\x03"), "GGUF"),
     ],
 )
 def test_every_command_names_the_cause(source, damage, message):

@@ -1,20 +1,17 @@
-"""Checkpoints, the two halves, and frozen modules."""
+"""A frozen module follows its source, and takes new weights."""
 
 import copy
 import gc
-import json
 import math
 import weakref
 
 import pytest
 import torch
-import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import nn
-from torch.export import Dim
 
 import frostfold
 from frostfold.folding import evaluate
+from frostfold.runtime.executable import Executable
 from tests.support import (
     Model,
     assert_behaves_like,
@@ -22,137 +19,10 @@ from tests.support import (
     batch_norm,
     conv,
     cube,
-    export,
     parameter,
     randn,
     save,
 )
-
-
-def language_model():
-    words, head = nn.Embedding(9, 4), nn.Linear(4, 9, bias=False)
-    head.weight = words.weight
-
-    def body(m, ids):
-        return m.head(m.norm(m.mix(m.words(ids) + torch.arange(4, device=ids.device))))
-
-    return Model(body, words=words, mix=nn.Linear(4, 4), norm=batch_norm(dims=1), head=head)
-
-
-def saved_once(model):
-    return {name: tensor.clone() for name, tensor in model.state_dict().items() if name != "head.weight"}
-
-
-IDS = torch.arange(5)
-
-
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize("prefix", ["", "module."])
-def test_a_sharded_bf16_checkpoint_with_tied_weights(tmp_path, device, prefix):
-    with torch.device(device):
-        source = save(tmp_path, language_model(), IDS.to(device))
-    new = language_model().bfloat16().float()
-    weights = {prefix + name: t.bfloat16() if t.is_floating_point() else t for name, t in saved_once(new).items()}
-    shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(weights)}
-    for shard in set(shards.values()):
-        save_file({name: tensor for name, tensor in weights.items() if shards[name] == shard}, tmp_path / shard)
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    frostfold.optimize(source, tmp_path / "out.pt2", checkpoint=tmp_path)
-    assert_behaves_like(new, torch.export.load(tmp_path / "out.pt2").module(), [(IDS,)])
-
-
-def test_the_program_may_be_the_wrapped_side(tmp_path):
-    new = language_model()
-    save_file(saved_once(new), tmp_path / "new.safetensors")
-    program = export(Model(lambda m, ids: m.model(ids), model=language_model()), IDS)
-    assert_behaves_like(new, frostfold.optimize(program, checkpoint=tmp_path).program.module(), [(IDS,)])
-
-
-def test_meta_weights_need_a_checkpoint():
-    with torch.device("meta"):
-        program = export(language_model(), IDS.to("meta"))
-    with pytest.raises(frostfold.UnusableInput, match="--checkpoint"):
-        frostfold.optimize(program)
-
-
-def test_every_fault_of_a_checkpoint_is_listed_at_once(tmp_path):
-    weights = saved_once(language_model())
-    del weights["mix.bias"]
-    weights |= {
-        "extra": randn(1),
-        "mix.weight": randn(4, 5),
-        "norm.bias": randn(4).double() / 3,
-        "head.weight": randn(9, 4),
-    }
-    save_file(weights, tmp_path / "new.safetensors")
-    with pytest.raises(frostfold.UnusableInput) as raised:
-        frostfold.optimize(export(language_model(), IDS), checkpoint=tmp_path / "new.safetensors")
-    for fault in (
-        "unknown: extra",
-        "misshapen: mix.weight",
-        "convert: norm.bias",
-        "tied but different",
-        "missing: mix.bias.",
-    ):
-        assert fault in str(raised.value)
-
-
-def joined(halves, model):
-    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    values = halves[0].module()(*(weights[entry["name"]] for entry in halves[2]["weights"]))
-    main = halves[1].module()
-    return lambda *inputs: main(*values, *inputs)
-
-
-def written_halves(folder, program, **options):
-    frostfold.split(program, folder / "halves", **options)
-    programs = [torch.export.load(folder / "halves" / f"{half}.pt2") for half in ("constant", "main")]
-    return *programs, json.loads((folder / "halves" / "manifest.json").read_text())
-
-
-@pytest.mark.parametrize("decomposed", [False, True])
-def test_the_halves_rest_on_no_weights_value(tmp_path, decomposed):
-    """In float64: the attention scores reach 600, where one rounding in float32 is more than its whole tolerance."""
-
-    def body(m, x):
-        y = m.norm(m.conv(x)) * m.calls.add_(1) + m.table.exp()
-        y = F.scaled_dot_product_attention(y * m.a, y * m.b, y * y.sigmoid() * m.one, m.mask)
-        return torch.cond(m.flag, torch.sin, torch.cos, (y.flatten(1),))
-
-    def build(**values):
-        model = Model(body, conv=conv(), norm=batch_norm(), calls=torch.zeros(()), **values)
-        model.register_buffer("table", torch.arange(4.0), persistent=False)
-        return model.double()
-
-    plain = {"a": torch.ones(4), "b": torch.ones(4), "one": torch.ones(()), "mask": torch.zeros(4, 4)}
-    program = export(
-        build(flag=torch.tensor(True), **plain), cube().double(), dynamic=[{0: Dim("n", max=9)}], decomposed=decomposed
-    )
-    other = build(flag=torch.tensor(False), **{name: torch.randn_like(value) for name, value in plain.items()})
-    halves = written_halves(tmp_path, program)
-    assert "batch_norm" not in str(halves[1].graph)
-    run = joined(halves, other)
-    assert_behaves_like(other, run, [(cube().double(),), (randn(5, 4, 4, 4).double(),)])
-    with pytest.raises(AssertionError, match="Guard"):
-        run(randn(10, 4, 4, 4).double())
-
-
-def test_the_constant_half_refuses_weights_that_fold_to_infinity(tmp_path):
-    model = Model(lambda m, x: m.conv(x) / m.k, conv=conv(), k=torch.ones(4, 1, 1))
-    halves = written_halves(tmp_path, export(model, cube()))
-    model.k[0] = 0
-    with pytest.raises(RuntimeError, match="not finite"):
-        joined(halves, model)
-
-
-@pytest.mark.parametrize(
-    ("options", "count"), [({}, 4), ({"fold_constructors": False}, 3), ({"keep": lambda node: True}, 0)]
-)
-def test_what_goes_into_the_constant_half(options, count):
-    model = Model(lambda m, x: x @ (m.w.T.relu() + m.b) + m.b + torch.arange(4), w=parameter(4, 4), b=parameter(4))
-    halves = frostfold.split(export(model, randn(4, 4)), exact=True, **options)
-    assert sum(node.op == "call_function" for node in halves.constant.graph.nodes) == count
-    assert_behaves_like(model, joined((halves.constant, halves.main, halves.manifest), model), [(randn(4, 4),)])
 
 
 def two_blocks():
@@ -347,19 +217,147 @@ def test_what_a_module_cannot_do_is_refused(tmp_path):
         loaded.load_state_dict(model.state_dict(), assign=True)
 
 
-def test_no_input_is_overwritten(tmp_path):
-    source, output = save(tmp_path, nn.Linear(4, 4), randn(2, 4), name="main"), tmp_path / "out.pt2"
-    frostfold.optimize(source, output)
-    index = tmp_path / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": {"weight": "out.safetensors", "bias": "out.safetensors"}}))
-    (tmp_path / "app").mkdir()
-    (tmp_path / "app" / "manifest.json").write_text('{"name": "app"}')
-    for attempt, cause in (
-        (lambda: frostfold.split(source, tmp_path), "is the input"),
-        (lambda: frostfold.split(source, tmp_path / "app"), "did not write it"),
-        (lambda: frostfold.optimize(source, output, checkpoint=index), "is the input"),
-        (lambda: frostfold.optimize(source, checkpoint=index, report=index), "index of a checkpoint"),
-    ):
-        with pytest.raises(frostfold.UnusableInput, match=cause):
-            attempt()
-    assert frostfold.split(source, tmp_path / "own").manifest == frostfold.split(source, tmp_path / "own").manifest
+def normed():
+    return nn.Sequential(nn.Linear(4, 4), batch_norm(dims=1), nn.ReLU(), nn.Linear(4, 4, bias=False)).eval()
+
+
+def update_statistics(model):
+    model.train()(randn(16, 4) * 3 + 2)
+    model.eval()
+
+
+def average_through_data(model):
+    for weight in model.parameters():
+        weight.data.mul_(0.9).add_(0.1)
+
+
+NEW_VALUES = {
+    "assign": lambda model: model.load_state_dict(normed().state_dict(), assign=True),
+    "new parameter": lambda model: setattr(model[0], "weight", parameter(4, 4)),
+    "new buffer": lambda model: setattr(model[1], "running_mean", randn(4)),
+    "new data": lambda model: setattr(model[3].weight, "data", randn(4, 4)),
+    "to and back": lambda model: model.bfloat16().float(),
+    "statistics": update_statistics,
+    "through data": average_through_data,
+    "through numpy": lambda model: model[1].bias.detach().numpy().fill(3),
+}
+NEW_GRAPHS = {
+    "submodule": lambda model: model.__setitem__(0, nn.Linear(4, 4)),
+    "other activation": lambda model: model.__setitem__(2, nn.Tanh()),
+    "appended": lambda model: model.append(nn.Linear(4, 2)),
+    "removed": lambda model: model.pop(2),
+    "bias added": lambda model: setattr(model[3], "bias", parameter(4)),
+    "bias removed": lambda model: setattr(model[0], "bias", None),
+    "other shape": lambda model: setattr(model[3], "weight", parameter(7, 4)),
+    "transposed in place": lambda model: setattr(model[3].weight, "data", model[3].weight.data.t()),
+    "tied": lambda model: setattr(model[3], "weight", model[0].weight),
+    "parametrized": lambda model: nn.utils.parametrizations.weight_norm(model[0]),
+}
+
+
+@pytest.mark.parametrize("change", NEW_VALUES | NEW_GRAPHS)
+@torch.no_grad()
+def test_each_change_of_the_module_is_followed(change):
+    model, x, steps = normed(), randn(3, 4), []
+    frozen = frostfold.freeze(model, (x,), progress=steps.append, verify=False)
+    frozen.refold(model.state_dict())
+    (NEW_VALUES | NEW_GRAPHS)[change](model)
+    assert frozen.is_stale()
+    assert_close(frozen(x), model(x))
+    assert not frozen.is_stale()
+    assert steps.count("Exporting") == (2 if change in NEW_GRAPHS else 1)
+    model[0].state_dict().popitem()[1].add_(1)
+    assert_close(frozen(x), model(x))
+
+
+@torch.no_grad()
+def test_once_any_change_is_seen_all_are():
+    model, x = nn.Sequential(nn.Linear(64, 64), batch_norm(64, 1)).eval(), randn(2, 64)
+    frozen = frostfold.freeze(model, (x,))
+    model[0].weight.data[9, 9] += 5
+    model[1].bias.add_(1)
+    assert_close(frozen(x), model(x))
+
+
+@torch.no_grad()
+def test_statistics_are_followed_where_no_batch_is_counted():
+    model, x = nn.InstanceNorm1d(200, track_running_stats=True).eval(), randn(2, 200, 5)
+    frozen = frostfold.freeze(model, (x,))
+    model.running_mean.data[50] = 3
+    assert_close(frozen(x), model(x))
+
+
+@torch.no_grad()
+def test_a_tie_that_is_broken_is_followed():
+    model, x = normed(), randn(3, 4)
+    model[3].weight = model[0].weight
+    frozen = frostfold.freeze(model, (x,))
+    model.load_state_dict(normed().state_dict(), assign=True)
+    assert_close(frozen(x), model(x))
+
+
+@torch.no_grad()
+def test_a_tensor_attribute_is_followed():
+    model, x = Model(lambda m, x: x * m.gain.exp()), randn(4)
+    model.gain = randn(4)
+    frozen = frostfold.freeze(model, (x,))
+    model.gain = randn(4)
+    assert_close(frozen(x), model(x))
+
+
+@torch.no_grad()
+def test_a_module_that_is_converted_is_followed_in_its_new_dtype():
+    model, x = normed(), randn(3, 4)
+    frozen = frostfold.freeze(model, (x,))
+    model.double()
+    with pytest.raises(frostfold.FrostfoldError, match="dtype"):
+        frozen(x)
+    assert_close(frozen(x.double()), model(x.double()))
+
+
+def test_weights_that_were_made_in_inference_mode_are_followed():
+    with torch.inference_mode():
+        model, x = normed(), randn(3, 4)
+        frozen = frostfold.freeze(model, (x,))
+        model.load_state_dict(normed().state_dict())
+        assert_close(frozen(x), model(x))
+
+
+@torch.no_grad()
+def test_a_new_export_keeps_the_mode_the_state_and_what_refold_set():
+    model = Model(lambda m, x: m.layers(x) + m.count.add_(1), layers=normed(), count=torch.zeros(()))
+    x, bias = randn(3, 4), randn(4)
+    frozen = frostfold.freeze(model, (x,))
+    frozen(x)
+    frozen.refold({"layers.1.bias": bias})
+    model.train().layers[2] = nn.Tanh()
+    result = frozen(x)
+    assert all(part.training for part in model.modules())
+    model.layers[1].bias.copy_(bias)
+    assert_close(result, model.layers.eval()(x) + 2)
+
+
+def test_a_module_that_cannot_be_followed_is_refused_until_it_can():
+    model, x = normed(), randn(3, 4)
+    frozen, weights = frostfold.freeze(model, (x,)), copy.deepcopy(model.state_dict())
+    model.to("meta")
+    for _ in range(2):
+        with pytest.raises(frostfold.UnusableInput, match="meta device"):
+            frozen(x)
+    model.load_state_dict(weights, assign=True)
+    assert_close(frozen(x), model(x).detach())
+
+
+@pytest.mark.parametrize("option", [{"checkpoint": "new.pt"}, {"weights": "external"}, {"precision": "bf16"}])
+def test_an_option_that_freeze_cannot_honour_is_refused(option):
+    with pytest.raises(frostfold.UnusableInput, match=next(iter(option))):
+        frostfold.freeze(normed(), (randn(3, 4),), **option)
+
+
+def test_the_engine_is_told_of_a_weight_that_it_shares(monkeypatch):
+    model, x, told = nn.Linear(4, 4), randn(3, 4), []
+    frozen = frostfold.freeze(model, (x,))
+    monkeypatch.setattr(Executable, "set_weights", lambda self, weights: told.extend(weights.values()))
+    model.weight.detach().mul_(2)
+    frozen(x)
+    assert [tensor.data_ptr() for tensor in told] == [model.weight.data_ptr()]

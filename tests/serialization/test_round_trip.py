@@ -76,6 +76,13 @@ def test_every_kind_of_tensor_is_stored(tmp_path, weight, mode):
     assert_behaves_like(model, frostfold.load(tmp_path / "out.pt2"), [(randn(2),)])
 
 
+def test_a_weight_may_have_the_name_that_safetensors_keeps_for_itself(tmp_path):
+    model = Model(lambda m, x: x * m.__metadata__, __metadata__=randn(3))
+    frostfold.optimize(export(model, randn(3)), tmp_path / "out.pt2", weights="external")
+    assert list(load_file(tmp_path / "out.safetensors")) == [".__metadata__"]
+    assert_behaves_like(model, frostfold.load(tmp_path / "out.pt2"), [(randn(3),)])
+
+
 def test_tied_weights_are_stored_once(tmp_path):
     words, head = nn.Embedding(50, 8), nn.Linear(8, 50, bias=False)
     head.weight = words.weight

@@ -10,7 +10,7 @@ from typing import IO
 from frostfold.common.sizes import GIB
 
 # Linux refuses one private mapping that is larger than its memory, and each mapping holds a file descriptor.
-_WINDOW = GIB
+WINDOW = GIB
 #: Windows neither renames nor removes a file while it is mapped.
 MAPPING_LOCKS_FILE = sys.platform == "win32"
 
@@ -25,7 +25,7 @@ def map_spans(file: IO[bytes], spans: Mapping[str, tuple[int, int]]) -> dict[str
         is_empty, is_in_window = start == end, end <= first + len(window)
         if not is_empty and not is_in_window:
             first = start - start % mmap.ALLOCATIONGRANULARITY
-            length = min(max(_WINDOW, end - first), size - first)
+            length = min(max(WINDOW, end - first), size - first)
             window = memoryview(mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=first))
         views[name] = window[start - first : end - first]
     return views

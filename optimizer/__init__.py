@@ -49,8 +49,9 @@ if TYPE_CHECKING:
     from frostfold.api.freeze import FrozenModule, freeze
     from frostfold.api.fuse import fuse
     from frostfold.api.load import load
-    from frostfold.api.optimize import Result, optimize
+    from frostfold.api.optimize import optimize
     from frostfold.api.preview import preview
+    from frostfold.api.result import Result
     from frostfold.api.split import Halves, split
     from frostfold.api.verify import verify
     from frostfold.api.why import why
@@ -67,7 +68,7 @@ _HOMES = {
     "freeze": "freeze",
     "fuse": "fuse",
     "load": "load",
-    "Result": "optimize",
+    "Result": "result",
     "optimize": "optimize",
     "preview": "preview",
     "Halves": "split",

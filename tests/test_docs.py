@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from frostfold.pipeline.planning import RULE_NAMES
+from frostfold.common.options import Options
+from frostfold.pipeline.names import known_rules
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -18,4 +19,4 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def test_every_rule_is_documented():
     text = "".join(page.read_text() for page in DOCS.glob("*.md"))
-    assert [name for name in RULE_NAMES if f"| `{name}` |" not in text] == []
+    assert [name for name in known_rules(Options()) if f"| `{name}` |" not in text] == []

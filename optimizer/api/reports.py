@@ -1,28 +1,40 @@
 """`report=`: the report files that an entry point writes."""
 
-from collections.abc import Callable
+import tempfile
 from pathlib import Path
-from typing import Any
 
 from torch.export import ExportedProgram
 
-from frostfold.api.prepare import files_read
-from frostfold.common.options import Options, as_tuple
+from frostfold.common.errors import UnusableInput
+from frostfold.common.option_sets import OneOrMore
+from frostfold.common.options import Options, StrPath, as_tuple
 from frostfold.report.files import require_report_path, write_report
 from frostfold.report.records import Report
 from frostfold.serialization import destination
-from frostfold.serialization.sources import Source
+from frostfold.serialization.sources import Source, input_files
 
 
-def reporter(paths: Any, source: Source, options: Options) -> Callable[[Report], None]:
-    """The paths are checked before the work starts, so that a typo costs no time."""
-    files = list(map(Path, as_tuple(paths or ())))
-    for file in files:
+class ReportFiles:
+    """The paths are checked before the work starts, so that a mistake costs no time."""
+
+    def __init__(self, paths: OneOrMore[StrPath], source: Source, options: Options) -> None:
+        self._source = source
+        self._files = [Path(path) for path in as_tuple(paths or ())]
+        for file in self._files:
+            _require_writable(file)
+        destination.require_apart(self._files, input_files(source, options))
+
+    def write(self, report: Report) -> None:
+        title = None if isinstance(self._source, ExportedProgram) else Path(self._source).name
+        for file in self._files:
+            write_report(report, file, title=title)
+
+
+def _require_writable(file: Path) -> None:
+    """By making a draft of that name, since permissions do not tell of a read-only disk or an overlong name."""
+    try:
         require_report_path(file)
-    destination.require_apart(files, files_read(source, options))
-
-    def write(report: Report) -> None:
-        for file in files:
-            write_report(report, file, title=None if isinstance(source, ExportedProgram) else Path(source).name)
-
-    return write
+        with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as drafts:
+            Path(drafts, file.name).write_text("\n")
+    except OSError as error:
+        raise UnusableInput(f"Cannot write {file}: {error.strerror}.") from error

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 from torch.fx import Graph, Node
 
-from frostfold.api.prepare import files_read, prepare
+from frostfold.api.prepare import prepare
 from frostfold.common.errors import UnusableInput
 from frostfold.common.option_sets import SplitOptions
 from frostfold.common.options import StrPath
@@ -23,15 +23,17 @@ from frostfold.graph.nodes import dtype, results, shape
 from frostfold.graph.program import Interface, Program, Uncompiled
 from frostfold.graph.sample_inputs import InputMaker
 from frostfold.graph.tensors import clone_together
-from frostfold.pipeline.repair import on_trial, until_verified
+from frostfold.pipeline.repair import until_verified
+from frostfold.pipeline.sinks import OnTrial
 from frostfold.report.records import Report
 from frostfold.serialization import destination, serde, writer
 from frostfold.serialization.checkpoint import Sharing
 from frostfold.serialization.exported import to_exported
-from frostfold.serialization.sources import Source, open_source
+from frostfold.serialization.sources import Source, input_files, open_source
 
 MANIFEST_FORMAT = 1
 _FILES = ["constant.pt2", "main.pt2", "manifest.json"]
+_USER_INPUT = InputSpec(InputKind.USER_INPUT, TensorArgument(""), None)
 
 
 @dataclass
@@ -57,12 +59,12 @@ def split(
     """With `output`, writes both halves and the manifest into that folder."""
     chosen = prepare(options, SplitOptions)
     if output is not None:
-        _require_writable(Path(output), files_read(source, chosen))
+        _require_writable(Path(output), input_files(source, chosen))
     original = replace(open_source(source, chosen), weights_may_change=True)
     _require_no_hidden_views(original)
     if not fold_constructors and any(map(_is_constructor, original.graph.nodes)):
         chosen = replace(chosen, keep=(*chosen.keep, _is_constructor))
-    _, planned = until_verified(original, chosen, on_trial)
+    _, planned = until_verified(original, chosen, OnTrial())
 
     folded = planned.folded
     values = [
@@ -75,6 +77,7 @@ def split(
     ]
     programs = {"constant": constant, "main": _main_half(folded.program)}
     manifest = {"format": MANIFEST_FORMAT, "weights": weights, "values": values}
+    original.require_files_unchanged()
     files = {} if output is None else _write(Path(output), programs, manifest)
     return Halves(manifest, replace(planned.report, files=files), programs)
 
@@ -118,10 +121,10 @@ def _constant_half(original: Program, folded: Folded) -> Program:
         if is_input or name in needed:
             node = by_name[name] = graph.placeholder(old.name)
             node.meta = dict(old.meta)
-            inputs[node] = (
-                InputSpec(InputKind.USER_INPUT, TensorArgument(""), None) if is_input else original.inputs[old]
-            )
-            tensors |= {} if is_input else {node: original.tensors[old]}
+            if is_input:
+                inputs[node] = _USER_INPUT
+            else:
+                inputs[node], tensors[node] = original.inputs[old], original.tensors[old]
     twins = {node: by_name[name] for node, name in folded.sources.items()}
     for node in folded.recipe.nodes:
         if node.op == "call_function":
@@ -165,10 +168,11 @@ def _main_half(main: Program) -> Program:
 
     return replace(
         main,
-        inputs=main.inputs | {node: InputSpec(InputKind.USER_INPUT, TensorArgument(""), None) for node in names},
+        inputs=main.inputs | dict.fromkeys(names, _USER_INPUT),
         outputs=list(map(as_input_mutation, main.outputs)),
         tensors={},
         other_members={},
+        mapped_files=(),
         interface=replace(
             interface,
             in_spec=pytrees.with_leading_values(interface.in_spec, len(names)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 from frostfold.common.errors import UnusableInput
@@ -119,4 +120,4 @@ def parse_options(given: Mapping[str, Any], option_set: type) -> Options:
         if value is not None and name not in option_set.__annotations__ and not options.agrees_with(anyway, name):
             entry_point = option_set.__name__.removesuffix("Options").lower()
             raise UnusableInput(f"{entry_point} cannot honour the option '{name}'. {_REASONS.get(name, '')}".strip())
-    return options
+    return options if "verify" in option_set.__annotations__ else replace(options, verify=False)

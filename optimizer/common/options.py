@@ -24,7 +24,6 @@ TARGETS = ("portable", "cpu", "cuda")
 PRECISIONS = ("original", "bf16", "fp16", "int8", "auto")
 OBSERVERS = ("minmax", "clipping")
 WEIGHT_MODES = ("both", "embedded", "external")
-DEFAULT_MAX_ERROR = 0.02
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,8 @@ class Options:
     max_error: float | None = _option(
         None, Flag("--max-error", "The relative L2 error that a lower precision may cost.  [default: 0.02]", "E", float)
     )
-    observer: str = _choice("--observer", OBSERVERS, "How static int8 ranges are found.")
+    #: None once it is known that the precision calibrates nothing.
+    observer: str | None = _choice("--observer", OBSERVERS, "How static int8 ranges are found.")
     exact: bool = _switch("--exact", "Keep only rewrites whose results are bit-identical.")
     skip: tuple[str, ...] = _repeatable("--skip", "RULE", "Turn a rule off.")
     keep: tuple[str | Callable[[Node], bool], ...] = _repeatable(
@@ -182,7 +182,8 @@ class Options:
 
     def __post_init__(self) -> None:
         require_choice("--weights", self.weights, WEIGHT_MODES)
-        require_choice("--observer", self.observer, OBSERVERS)
+        if self.observer is not None:
+            require_choice("--observer", self.observer, OBSERVERS)
         if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise UnusableInput(f"--device takes cpu, cuda or cuda:N, not '{self.device}'.")
         require_budget(self.max_error, self.exact)
@@ -198,17 +199,9 @@ class Options:
         return self.precision != "original"
 
     @property
-    def needs_calibration(self) -> bool:
-        return self.precision in ("int8", "auto")
-
-    @property
-    def budget(self) -> float:
-        return DEFAULT_MAX_ERROR if self.max_error is None else self.max_error
-
-    @property
     def steers_folding(self) -> bool:
-        """Whether any option is set beyond those that open a file or show progress."""
-        passive, defaults = ("imports", "trust_pickle", "progress", "printer"), Options()
+        """Whether any option is set that bears on the plan."""
+        passive, defaults = ("imports", "trust_pickle", "progress", "printer", "verify", "weights"), Options()
         return any(not self.agrees_with(defaults, each.name) for each in fields(self) if each.name not in passive)
 
     def agrees_with(self, other: Options, name: str) -> bool:
@@ -221,11 +214,10 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """The options that shape the output program, as JSON."""
-        lower = {"precision": self.precision, "max_error": self.budget} if self.lowers_precision else {}
+        lowering = {"precision": self.precision, "max_error": self.max_error, "observer": self.observer}
         return {
             "target": self.target,
-            **lower,
-            **({"observer": self.observer} if self.needs_calibration else {}),
+            **{name: value for name, value in lowering.items() if self.lowers_precision and value is not None},
             "exact": self.exact,
             "skip": sorted(self.skip),
             "keep": [pattern if isinstance(pattern, str) else "<predicate>" for pattern in self.keep],

@@ -7,7 +7,6 @@ from frostfold.analysis.constants import Reason
 from frostfold.folding.fold import Folded
 from frostfold.folding.partition import Split
 from frostfold.graph import marks
-from frostfold.graph.fakes import argument_key
 from frostfold.graph.nodes import (
     aten,
     byte_size,
@@ -22,6 +21,7 @@ from frostfold.graph.nodes import (
     walk,
 )
 from frostfold.graph.program import Program
+from frostfold.graph.tensors import tie_key
 from frostfold.inspection.summary import summarize
 from frostfold.report.records import FoldedValue, Step, Summary, Unfolded
 from frostfold.rewriting.snapshots import kind_of, shape_of
@@ -30,7 +30,7 @@ from frostfold.serialization import serde
 
 def summary_of(program: Program) -> Summary:
     names = program.weights
-    places = {names[node]: (t.data_ptr() or names[node], argument_key(t)) for node, t in program.tensors.items()}
+    places = {names[node]: tie_key(tensor) for node, tensor in program.tensors.items()}
     graph = program.encoded_graph or serde.encode_graph(program)
     return summarize(graph, serde.encode_ranges(program), places, program.interface.module_names)
 

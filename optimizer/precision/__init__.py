@@ -1,1 +1,1 @@
-"""`--precision`: bf16, fp16 and int8 layers, chosen and judged under an error budget."""
+"""`--precision`: layers in narrower number formats, chosen and judged under an error budget."""

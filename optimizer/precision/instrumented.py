@@ -15,10 +15,10 @@ from frostfold.common.errors import UnusableInput, first_line
 from frostfold.folding.evaluate import Evaluator
 from frostfold.folding.fold import fold
 from frostfold.folding.partition import split
+from frostfold.graph.cases import Case
 from frostfold.graph.devices import full_precision
 from frostfold.graph.nodes import arguments
 from frostfold.graph.program import Program
-from frostfold.graph.sample_inputs import Case
 from frostfold.graph.scratch import Scratch
 from frostfold.graph.tensors import clone_together
 from frostfold.runtime.codegen import compile_graph
@@ -28,6 +28,8 @@ StandIn = Callable[[Tensor], Tensor | None]
 
 
 class InstrumentedProgram:
+    """A folded copy of the program, in which each of `layers` first offers its input to a stand-in."""
+
     def __init__(self, program: Program, layers: list[Node]) -> None:
         twin, cpu = program.copy(), torch.device("cpu")
         twins = dict(zip(program.graph.nodes, twin.graph.nodes, strict=True))

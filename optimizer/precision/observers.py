@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from frostfold.runtime.onednn.low_precision import TOP, Levels, step_for
+from frostfold.graph.levels import TOP, Levels, step_for
 
 _ROWS_PER_CALL, _MOST_CALLS = 32, 16
 _EXTREMES = 2048

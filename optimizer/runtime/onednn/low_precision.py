@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from frostfold.graph.levels import TOP, Levels, step_for
 from frostfold.runtime.onednn.kernels import PLAIN, has_onednn, mkldnn, pack_conv, pack_linear
 
 onednn: Any = torch.ops.onednn
 
-#: Activations take the levels from 0 to this.
-TOP = 255
 # Adding this rounds an fp32 value to an integer, and leaves that integer in its lowest byte.
 _ROUNDER = 1.5 * 2**23
 # An input this many times wider than any in calibration may be one outlier, beside which all else would round to zero.
@@ -23,16 +22,6 @@ _MOST_STRETCH = 2.0
 _SMALLEST_STEP = 1e-30
 
 Kernel = Callable[..., Tensor]
-
-
-@dataclass(frozen=True)
-class Levels:
-    """How an input is quantized. `zero` is the level of 0.0. With a `step` of zero, each token gets its own."""
-
-    zero: int
-    step: float = 0.0
-    #: The step that would have covered all of calibration. It exceeds `step` if the observer clips.
-    widest: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -50,12 +39,6 @@ class Shapes:
     @property
     def rows(self) -> int:
         return math.prod(self.input[:-1])
-
-
-def step_for(low: float, high: float, zero: int) -> float:
-    """The smallest step at which the levels cover this range."""
-    below = -low / zero if zero else (math.inf if low < 0 else 0.0)
-    return max(high / (TOP - zero), below)
 
 
 def is_native(dtype: torch.dtype) -> bool:
@@ -140,13 +123,13 @@ class Int8:
         return torch.addcmul(bias, result, extent, out=result)
 
     def per_tensor(self, x: Tensor, _: Any, bias: Tensor, *rest: Any) -> Tensor:
-        """The calibrated step is a ceiling, which is lifted for an input beyond the calibrated range."""
+        """Takes the finest step that covers the input. Within the calibrated range it is at most `levels.step`."""
         levels, epilogue = self._levels, rest[-3:]
         if x.dtype != torch.float32 or not x.numel():
             return self._unquantized(x, bias, epilogue)
         low, high = (x.permute(0, 2, 3, 1) if self._geometry else x).aminmax()
         needed = step_for(float(low), float(high), levels.zero)
-        if not _SMALLEST_STEP < needed <= _MOST_STRETCH * levels.widest:  # nor is a NaN
+        if not _SMALLEST_STEP < needed <= _MOST_STRETCH * levels.widest:  # also true if the input holds a NaN
             return self._unquantized(x, bias, epilogue)
         step = min(needed, levels.step) if needed <= levels.widest else needed
         rounded = torch.add(self._rounder, x, alpha=1 / step)

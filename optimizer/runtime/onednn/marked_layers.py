@@ -12,6 +12,7 @@ from frostfold.analysis.effects import volatile_values
 from frostfold.analysis.layouts import has_same_layout
 from frostfold.analysis.liveness import can_overwrite
 from frostfold.graph import marks
+from frostfold.graph.levels import Levels
 from frostfold.graph.nodes import (
     arguments,
     aten,
@@ -28,7 +29,7 @@ from frostfold.graph.program import Program
 from frostfold.runtime.onednn import low_precision
 from frostfold.runtime.onednn.epilogues import activation_of
 from frostfold.runtime.onednn.kernels import PLAIN, mkldnn
-from frostfold.runtime.onednn.low_precision import Kernel, Levels, Shapes
+from frostfold.runtime.onednn.low_precision import Kernel, Shapes
 
 _LAYERS = (aten.linear.default, aten.conv2d.default)
 
@@ -56,21 +57,23 @@ def install_kernels(program: Program) -> dict[Node, Callable[[], Kernel]]:
     callees: dict[Node, Callable[[], Kernel]] = {}
     for node in layers:
         given, shapes = arguments(node), _shapes(node)
-        weight, half = given["weight"], dtype(node) if dtype(node) in (torch.bfloat16, torch.float16) else None
-        if half and weight in tensors:
-            if not low_precision.is_native(half):
+        weight, takes_epilogue = given["weight"], True
+        if dtype(node) in (torch.bfloat16, torch.float16) and weight in tensors:
+            if not low_precision.is_native(dtype(node)):
                 callees[node] = partial(_widened, tensors[weight], shapes)
         elif _is_dequantized(weight, tensors) and given["bias"]:
             levels = Levels(**marks.LOW_PRECISION.get(node) or {})
             callees[node] = partial(
                 low_precision.int8, tensors[operand(weight)], tensors[operand(weight, 1)], levels, shapes
             )
+            # A token's own scale is applied after the product, so no activation can go inside the kernel.
+            takes_epilogue = bool(levels.step) or not low_precision.is_native(torch.int8)
         else:
             continue
         node.args, node.kwargs = (operand(node), None if node in callees else weight, given["bias"]), {}
         if not weight.users and weight.op != "placeholder":
             program.graph.erase_node(weight)
-        if half or levels.step or not low_precision.is_native(torch.int8):  # a token's scale comes after the product
+        if takes_epilogue:
             node.target, node.args = shapes.op, (*node.args, *shapes.conv, *PLAIN)
             _fuse_activation(node)
         if shapes.conv and node not in callees:

@@ -11,32 +11,35 @@ from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Rule
 from frostfold.targets import around_attention
 from frostfold.targets.cpu import attention, epilogues, lowering, small_ops
+from frostfold.targets.portable import Eager
 from frostfold.targets.tuning import Tuner, this_processor
 
-NAMES = (
-    lowering.NAME,
-    epilogues.NAME,
-    attention.NAME,
-    *(rule.name for rule in small_ops.RULES),
-)
 
+class Cpu(Eager):
+    """Chooses by timing kernels on this machine. The choices bear on speed only, so a file is right on any other."""
 
-class Target:
+    rule_names = (
+        lowering.NAME,
+        epilogues.NAME,
+        attention.NAME,
+        *(rule.name for rule in (*around_attention.RULES, *small_ops.RULES)),
+    )
+    timed_rules = tuple(rule.name for rule in rules.MERGES)
+
     def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
         if program.device != "cpu":
             raise UnusableInput(f"--target cpu needs a CPU program, and this one runs on {program.device}.")
         self._tuner = Tuner(progress, this_processor())
 
     def stages(self) -> list[tuple[Rule, ...]]:
-        """These run together with the portable rules."""
         return [(lowering.merging_rule(self._tuner),), (*around_attention.RULES, *small_ops.RULES)]
 
-    def lower(self, rewriter: Rewriter) -> list[KernelChoice]:
+    def lower(self, g: Rewriter) -> list[KernelChoice]:
         kernels = lowering.Lowering(self._tuner)
-        run_to_fixed_point(rewriter, (*rules.CLEANUP, kernels.rule))
-        run_to_fixed_point(rewriter, (*rules.CLEANUP, *epilogues.RULES))
+        run_to_fixed_point(g, (*rules.CLEANUP, kernels.rule))
+        run_to_fixed_point(g, (*rules.CLEANUP, *epilogues.RULES))
         # Last, so that no clean-up takes away the copies that keep its operands dense.
-        run_to_fixed_point(rewriter, (attention.attention_rule(self._tuner),))
-        lowering.guard_dtypes(rewriter)
+        run_to_fixed_point(g, (attention.attention_rule(self._tuner),))
+        lowering.guard_dtypes(g)
         self._tuner.save()
         return kernels.choices()

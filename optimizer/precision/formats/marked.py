@@ -1,4 +1,4 @@
-"""The layers that can change precision, and the form that they take in a file."""
+"""The form that a low-precision layer takes in a file: an ATen op with a mark, which `load` gives a oneDNN kernel."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,21 +8,12 @@ from torch.fx import Node
 
 from frostfold.analysis.layouts import is_channels_last
 from frostfold.graph import marks
-from frostfold.graph.nodes import aten, dtype, example_shape, fake, is_static, rank, shape
-from frostfold.rewriting.matchers.layers import Layer, read_layer
+from frostfold.graph.nodes import aten, example_shape, fake, is_static, rank, shape
+from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.runtime.onednn.kernels import conv_arguments
 from frostfold.runtime.onednn.low_precision import Shapes
 from frostfold.targets.cpu.lowering import as_2d, is_lowerable
-
-NAME = "precision"
-FP32, BF16, INT8 = "fp32", "bf16", "int8"
-HALVES = {BF16: torch.bfloat16, "fp16": torch.float16}
-
-
-def fp32_layers(g: Rewriter) -> list[Layer]:
-    layers = (read_layer(g, node) for node in g.program.graph.nodes if node.users)
-    return [layer for layer in layers if layer and dtype(layer.node) == torch.float32]
 
 
 def has_kernels(layer: Layer) -> bool:
@@ -60,11 +51,3 @@ def marked(g: Rewriter, layer: Layer, mark: dict[str, Any], **operands: Node | N
         result = g.call(aten.linear.default, new.input, new.weight, new.bias)
     marks.LOW_PRECISION.set(result, mark)
     return g.call(aten.squeeze.dim, result, 2) if len(layer.kernel) == 1 else result
-
-
-def table_of(g: Rewriter, node: Node) -> Node | None:
-    """The constant fp32 table that an embedding reads."""
-    if g.op(node) is not aten.embedding or node in g.constants or dtype(node) != torch.float32:
-        return None
-    table = node.all_input_nodes[0]
-    return table if table in g.constants and 0 not in shape(table) else None

@@ -1,5 +1,6 @@
 """How one layer is quantized: the arithmetic on its weight, and the choice of a scheme by trying each."""
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor
 
 from frostfold.folding.blocks import BLOCK_ELEMENTS
+from frostfold.graph.levels import TOP, Levels
 from frostfold.graph.nodes import aten
 from frostfold.precision.observers import MinMax
-from frostfold.runtime.onednn.low_precision import TOP, Levels
 
 #: Runs an op or adds it to a graph, so that what is measured is what is built.
 Call = Callable[..., Any]
@@ -34,10 +35,18 @@ class Scheme:
     is_centred: bool = False
 
     def __str__(self) -> str:
-        return ("static" if self.levels.step else "per token") + ", smoothed" * (self.spread is not None)
+        scale = "static" if self.levels.step else "per token"
+        return scale if self.spread is None else f"{scale}, smoothed"
+
+    def statistics(self) -> dict[str, Tensor]:
+        if self.spread is None:
+            return {"input_mean": self.mean}
+        return {"input_mean": self.mean, "input_spread": self.spread}
 
     def smoothed(self, x: Tensor) -> Tensor:
-        return x if self.spread is None else (x - self.mean if self.is_centred else x) / self.spread
+        if self.spread is None:
+            return x
+        return (x - self.mean if self.is_centred else x) / self.spread
 
     def weights(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Output channels are independent, so a linear layer takes a block of them at a time."""
@@ -81,7 +90,7 @@ def for_linear(observer: MinMax, weight: Tensor) -> Scheme:
     """The cheapest scheme that no other clearly beats on the observer's rows."""
     rows, mean = observer.sample, observer.mean
     reach = weight.square().mean(0).sqrt()
-    weight = weight[:: -(-len(weight) // _CHANNELS_TRIED)]
+    weight = weight[:: math.ceil(len(weight) / _CHANNELS_TRIED)]
     expected = rows @ weight.T
 
     def error(scheme: Scheme) -> float:
@@ -97,7 +106,7 @@ def for_linear(observer: MinMax, weight: Tensor) -> Scheme:
         return Scheme(Levels(min(max(zero, 2), TOP - 2)), mean, spread, is_centred)
 
     def best_smoothed(is_centred: bool) -> tuple[Scheme, float]:
-        centre = mean * is_centred
+        centre = mean if is_centred else torch.zeros_like(mean)
         peak, typical = torch.maximum(observer.high - centre, centre - observer.low), (rows - centre).square().mean(0)
         tried = (per_token(extent, is_centred) for extent in (peak, typical.sqrt()))
         return min(((scheme, error(scheme)) for scheme in tried), key=lambda pair: pair[1])

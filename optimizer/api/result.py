@@ -1,0 +1,71 @@
+"""What `optimize` and `convert` return."""
+
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from torch.export import ExportedProgram
+
+from frostfold.common.errors import UnusableInput, using_scratch_space
+from frostfold.graph.program import Program
+from frostfold.report.records import Report
+from frostfold.serialization.exported import to_exported
+from frostfold.serialization.reader import read
+
+
+class WrittenProgram:
+    """A program that was just written. It can be read even after other files have taken the names of its own.
+
+    For that it keeps them open, except on Windows, where an open file cannot be replaced.
+    """
+
+    def __init__(self, files: list[Path], fingerprint: str, trust_pickle: bool) -> None:
+        self._path, self._fingerprint, self._trust_pickle = files[0].absolute(), fingerprint, trust_pickle
+        stack = ExitStack()
+        weakref.finalize(self, stack.close)
+        kept_open = [] if sys.platform == "win32" else files
+        self._handles = {file.absolute(): stack.enter_context(file.open("rb")) for file in kept_open}
+
+    def read(self) -> Program:
+        """With its weights in memory."""
+        if all(
+            file.exists() and os.path.samestat(file.stat(), os.fstat(h.fileno())) for file, h in self._handles.items()
+        ):
+            return self._read_at(self._path)
+        with using_scratch_space(), tempfile.TemporaryDirectory() as folder:
+            for file, handle in self._handles.items():
+                handle.seek(0)
+                with Path(folder, file.name).open("wb") as copy:
+                    shutil.copyfileobj(handle, copy)
+            return self._read_at(Path(folder, self._path.name))
+
+    def _read_at(self, path: Path) -> Program:
+        changed = f"{self._path} has changed since it was written, so this result's program is gone."
+        try:
+            program = read(path, trust_pickle=self._trust_pickle)
+        except UnusableInput as error:
+            raise UnusableInput(f"{changed} {error}") from error
+        if program.fingerprint != self._fingerprint:
+            raise UnusableInput(changed)
+        return program.unmapped()
+
+
+@dataclass
+class Result:
+    """The report of a run, and its program. Nothing that later happens to a file changes the program's answers."""
+
+    report: Report
+    _made: Program | WrittenProgram = field(repr=False)
+
+    @cached_property
+    def program(self) -> ExportedProgram:
+        """If it was written, it is read on first use. That raises if the file was overwritten in place before."""
+        if isinstance(self._made, WrittenProgram):
+            self._made = self._made.read()
+        return to_exported(self._made)

@@ -1,0 +1,123 @@
+"""Decides each layer's precision."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from frostfold.common.errors import UnusableInput
+from frostfold.common.options import OBSERVERS as OBSERVER_NAMES
+from frostfold.common.options import Options
+from frostfold.graph.cases import Case
+from frostfold.graph.program import Program
+from frostfold.graph.sample_inputs import InputMaker
+from frostfold.precision import search
+from frostfold.precision.calibration import Calibrator
+from frostfold.precision.conversion import Conversion
+from frostfold.precision.format import FP32, Format
+from frostfold.precision.formats import AUTO, formats_for
+from frostfold.precision.layers import fp32_layers, fp32_tables
+from frostfold.precision.observers import OBSERVERS
+from frostfold.precision.sensitivity import Sensitivity
+from frostfold.report.records import LayerPrecision, Precision
+from frostfold.rewriting.rewriter import Rewriter
+from frostfold.targets import target_named
+
+# The share of the budget that `auto` fills on the calibration inputs. The rest is for inputs that it has not seen.
+# If a choice fails verification, `auto` takes the next share. These do not follow the size of the miss, since one
+# touchy input can miss by far and be cured by a small change. The last leaves every layer in fp32.
+_AIMS = (0.8, 0.64, 0.51, 0.41, 0.33, 0.0)
+_HELD_OUT_EVERY = 4
+
+
+def needs_calibration(options: Options) -> bool:
+    return any(each.needs_calibration for each in formats_for(options.precision))
+
+
+def with_format_defaults(options: Options) -> Options:
+    """The options with the budget that the precision implies, and with no observer unless it calibrates."""
+    if not needs_calibration(options):
+        if options.observer not in (None, OBSERVER_NAMES[0]):
+            raise UnusableInput("--observer serves --precision int8 and auto.")
+        options = replace(options, observer=None)
+    if options.lowers_precision and options.max_error is None:
+        options = replace(options, max_error=min(each.default_budget for each in formats_for(options.precision)))
+    return options
+
+
+def new_calibrator(g: Rewriter, options: Options) -> Calibrator:
+    if g.program.device != "cpu" or target_named(options.target).device != "cpu":
+        raise UnusableInput(f"--precision {options.precision} is for the CPU. On a GPU, use bf16 or fp16.")
+    return Calibrator(g, formats_for(options.precision), OBSERVERS[options.observer or OBSERVER_NAMES[0]])
+
+
+class PrecisionPlanner:
+    """Chooses a format for each layer. It outlives a plan, so that planning again does not measure again."""
+
+    def __init__(
+        self,
+        options: Options,
+        calibration: Sequence[Case] = (),
+        held_out: Sequence[Case] = (),
+        calibrator: Calibrator | None = None,
+    ) -> None:
+        """A `calibrator` has already run on the cases in `calibration`."""
+        self._options, self._formats = options, formats_for(options.precision)
+        self._calibration, self._held_out = list(calibration), list(held_out)
+        self._sensitivity = None if calibrator is None else Sensitivity(calibrator, options.progress)
+        self._failed_choices = 0
+
+    @classmethod
+    def of(cls, original: Program, options: Options) -> "PrecisionPlanner":
+        """With the user's inputs divided between calibration and those that are held out."""
+        if not needs_calibration(options):
+            return cls(options)
+        maker = InputMaker(original)
+        if options.inputs is None:
+            raise UnusableInput(f"--precision {options.precision} needs real inputs. {maker.how_to_save()}")
+        cases = maker.halved(maker.read(options.inputs))
+        held = range(len(cases) - 1, 0, -_HELD_OUT_EVERY)
+        calibration = [case for position, case in enumerate(cases) if position not in held]
+        return cls(options, calibration, [cases[position] for position in reversed(held)])
+
+    def choose(self, g: Rewriter) -> Conversion:
+        options = self._options
+        if self._calibration and self._sensitivity is None:
+            options.progress("Calibrating")
+            calibrator = new_calibrator(g, options)
+            calibrator.calibrate(self._calibration)
+            self._sensitivity = Sensitivity(calibrator, options.progress)
+        if self._sensitivity and options.precision == AUTO:
+            choices = self._search(self._sensitivity)
+        else:
+            nodes = (*(layer.node for layer in fp32_layers(g)), *fp32_tables(g))
+            choices = {node.name: self._formats[0] for node in nodes}
+        return Conversion(g, choices, self._sensitivity)
+
+    def _search(self, sensitivity: Sensitivity) -> dict[str, Format]:
+        self._options.progress("Choosing")
+        by_name = {each.name: each for each in self._formats}
+        ladder = {each.name: each.trial.least_saving for each in self._formats if each.trial}
+        aim = _AIMS[self._failed_choices] * (self._options.max_error or 0.0)
+        chosen = search.choose(sensitivity.tradeoffs, ladder, sensitivity.error_of, aim)
+        return {layer: by_name[precision] for layer, precision in chosen.items()}
+
+    def leave_more_margin(self) -> bool:
+        """Call this when a choice was over the budget. Returns whether the next one can differ."""
+        if self._options.precision != AUTO or self._failed_choices + 1 == len(_AIMS):
+            return False
+        self._failed_choices += 1
+        return True
+
+    def record(self, layers: list[LayerPrecision]) -> Precision:
+        return Precision(layers, [case.label for case in self._calibration], [case.label for case in self._held_out])
+
+    def warnings(self, record: Precision) -> list[str]:
+        found = []
+        if self._calibration and not self._held_out:
+            found.append(
+                "There is only one input, so the error was judged on what calibration saw. Pass more --inputs."
+            )
+        if self._failed_choices:
+            found.append("The first choice of precisions was over the budget, so auto chose again with more margin.")
+        if self._options.precision != AUTO and all(layer.precision == FP32 for layer in record.layers):
+            found.append(f"No layer could be converted to {self._options.precision}, so the precision is unchanged.")
+        return found

@@ -1,28 +1,56 @@
-"""All that it takes to write a rule or a backend. frostfold's own are written with the same."""
+"""The public names for writing a rule, a backend, a target or a number format."""
 
-from frostfold.graph.nodes import arguments, aten, dtype, operand, rank, shape
+from frostfold.analysis.dtypes import Certainty
+from frostfold.analysis.ops import named, with_trait
+from frostfold.common.op_traits import OpTable, Trait
+from frostfold.common.op_traits import register as register_op_traits
+from frostfold.graph.nodes import arguments, aten, dtype, fake, has, is_static, is_tensor, operand, rank, shape
+from frostfold.precision.format import Calibrated, Format
+from frostfold.precision.formats import register_format
 from frostfold.rewriting import build
+from frostfold.rewriting.driver import run_to_fixed_point
 from frostfold.rewriting.matchers.affine import read_affine
-from frostfold.rewriting.matchers.layers import read_layer
+from frostfold.rewriting.matchers.layers import Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal, Replacement, Rule, rule
 from frostfold.runtime.groups import Backend, register_backend
+from frostfold.targets import register_target
+from frostfold.targets.portable import Portable
+from frostfold.targets.target import Target
 
 __all__ = [
     "Backend",
+    "Calibrated",
+    "Certainty",
+    "Format",
+    "Layer",
+    "OpTable",
+    "Portable",
     "Refusal",
     "Replacement",
     "Rewriter",
     "Rule",
+    "Target",
+    "Trait",
     "arguments",
     "aten",
     "build",
     "dtype",
+    "fake",
+    "has",
+    "is_static",
+    "is_tensor",
+    "named",
     "operand",
     "rank",
     "read_affine",
     "read_layer",
     "register_backend",
+    "register_format",
+    "register_op_traits",
+    "register_target",
     "rule",
+    "run_to_fixed_point",
     "shape",
+    "with_trait",
 ]

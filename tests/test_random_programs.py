@@ -1,13 +1,12 @@
 """Holds the optimizer, with verification off, to the exported program on random graphs. `make fuzz` runs many more."""
 
 import os
+import random
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, reject, seed, settings
-from hypothesis import strategies as st
 from torch.export import Dim
 
 import frostfold
@@ -15,6 +14,8 @@ from tests.random_programs import random_program
 from tests.support import assert_behaves_like, export
 
 SHARDS = 4
+#: The share of programs that export may fail on, or get wrong itself.
+MOST_REJECTED = 0.1
 PROGRAMS = int(os.environ.get("FROSTFOLD_PROGRAMS", 240))
 FIRST_SEED = int(os.environ.get("FROSTFOLD_SEED", 0))
 
@@ -30,12 +31,14 @@ def check(number, target, dynamic, decomposed):
         return False
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "out.pt2")
-        frostfold.optimize(program, output, target=target, weights="embedded", verify=False)
+        frostfold.optimize(program, output, target=target, weights="embedded", verify=False, check_graph=True)
         for candidate in (torch.export.load(output).module(), frostfold.load(output)):
             assert_behaves_like(model, candidate, calls, 2e-4)
         if target == "portable":
             again = frostfold.preview(output)
             assert (again.rewrites, again.folded) == ([], [])
+        else:
+            assert frostfold.check(output, frozen=True).gates[0].breaches == []
     return True
 
 
@@ -49,21 +52,19 @@ def export_module(program):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_programs(shard, onednn_wins):
-    sometimes = st.sampled_from([False, False, False, True])
-
-    @seed(FIRST_SEED + shard)
-    @settings(
-        max_examples=PROGRAMS // SHARDS,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.randoms(use_true_random=True), st.sampled_from(["portable", "cpu"]), sometimes, sometimes)
-    def run(chance, target, dynamic, decomposed):
+    chance, count, rejected = random.Random(FIRST_SEED + shard), PROGRAMS // SHARDS, 0
+    for _ in range(count):
+        target, dynamic, decomposed = chance.choice(["portable", "cpu"]), chance.random() < 0.25, chance.random() < 0.25
         number = chance.getrandbits(32)
         print(f"check({number}, {target!r}, {dynamic}, {decomposed})")
         if not check(number, target, dynamic, decomposed):
-            reject()
+            rejected += 1
+    assert rejected <= MOST_REJECTED * count
 
-    run()
+
+@pytest.mark.parametrize(
+    ("number", "dynamic", "decomposed"),
+    [(11203, False, False), (12295, True, False), (12461, False, True), (20645, False, False), (31645, True, False)],
+)
+def test_programs_whose_last_steps_once_left_more_to_do(number, dynamic, decomposed):
+    assert check(number, "portable", dynamic, decomposed)

@@ -7,28 +7,36 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.analysis.effects import Effects, is_kept
-from frostfold.graph.nodes import dtype, fake, is_getitem, is_tensor, operand, rank, symbols
+from frostfold.analysis.effects import Effects, has_data_dependent_size, is_kept
+from frostfold.graph.nodes import SYMBOLIC_SCALARS, dtype, fake, is_getitem, is_tensor, operand, rank, symbols
 from frostfold.graph.program import Program
 
 _UNPACKING = ops.named("bitwise_right_shift __rshift__ bitwise_left_shift __lshift__ bitwise_and __and__")
 
 
 class Reason(StrEnum):
+    """Why a node is not folded. Reports show the values, and `report.advice` explains each."""
+
     INPUT = "input"
     MUTATED = "mutated"
+    STORAGE_READ = "storage read"
     RETURNED = "returned"
     RANDOM = "random"
     SYMBOLIC = "symbolic shape"
+    DATA_DEPENDENT = "data-dependent size"
     QUANTIZED = "quantized weight"
     KEPT = "kept"
     UNKNOWN_OP = "unknown op"
     TOO_LARGE = "too large"
+    SPARSE = "sparse"
     VIEW = "view"
 
 
 class Constants:
-    """Looks at names and fake tensors only, never at a weight's values."""
+    """Holds the nodes that have the same value on every call, and a reason for each of the others.
+
+    It looks at names and fake tensors only, never at a weight's values.
+    """
 
     def __init__(self, program: Program, effects: Effects) -> None:
         self._program, self._effects = program, effects
@@ -53,19 +61,31 @@ class Constants:
         """Whether the node is constant, and will have this same value whichever checkpoint is used."""
         return node in self.reasons and node in self and node not in self._changeable
 
+    def lacks_only_a_size(self, node: Node) -> bool:
+        """Whether the node would be final if its inputs were, and if its size were known."""
+        if self.reasons[node] is not Reason.DATA_DEPENDENT or node in self._changeable:
+            return False
+        return not (self._is_unknown(node) or node in self._effects.volatile or self._dequantizes(node))
+
     def starts_constant(self, node: Node) -> bool:
         """Whether the node allocates the same value on every call, for the program or its caller to change."""
         return (
-            self.reasons[node] in (Reason.MUTATED, Reason.RETURNED)
+            self.reasons[node] in (Reason.MUTATED, Reason.STORAGE_READ, Reason.RETURNED)
             and node.op == "call_function"
             and self._value_blocker(node) is None
             and not ops.aliased_inputs(node)
         )
 
     def _storage_blocker(self, node: Node) -> Reason | None:
-        if node in self._effects.volatile:
+        effects = self._effects
+        if node not in effects.volatile:
+            return Reason.RETURNED if node in effects.returned else None
+        if node in effects.written:
             return Reason.MUTATED
-        return Reason.RETURNED if node in self._effects.returned else None
+        return Reason.RETURNED if node in effects.exposed else Reason.STORAGE_READ
+
+    def _is_unknown(self, node: Node) -> bool:
+        return node.op == "get_attr" or ops.is_opaque(node) or ops.is_check(node) or node in self._effects.under_mode
 
     def _value_blocker(self, node: Node) -> Reason | None:
         if is_kept(node):
@@ -75,16 +95,18 @@ class Constants:
         inherited = [reason for source in node.all_input_nodes if (reason := self.reasons[source])]
         if node.op == "output":
             return Reason.INPUT
-        if symbols(fake(node)) and not is_tensor(node) and not isinstance(fake(node), (list, tuple)):
-            return Reason.SYMBOLIC
+        if isinstance(fake(node), SYMBOLIC_SCALARS) and symbols(fake(node)) and not has_data_dependent_size(node):
+            return Reason.SYMBOLIC  # a size of an input, which says nothing about its values
         if Reason.INPUT in inherited:
             return Reason.INPUT
         if ops.is_random(node):
             return Reason.RANDOM
         if inherited:
             return inherited[0]
-        if node.op == "get_attr" or ops.is_opaque(node) or ops.is_check(node) or node in self._effects.under_mode:
+        if self._is_unknown(node):
             return Reason.UNKNOWN_OP
+        if has_data_dependent_size(node):
+            return Reason.DATA_DEPENDENT
         if symbols(fake(node)):
             return Reason.SYMBOLIC
         return Reason.QUANTIZED if self._dequantizes(node) else None

@@ -1,6 +1,7 @@
 """Which values are written or returned, through any view, and which nodes may therefore be rewritten."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from torch.fx import Graph, Node
 
@@ -27,7 +28,7 @@ def aliases(values: Iterable[Node]) -> list[Node]:
 
 
 class Effects:
-    """The one authority on mutation and aliasing.
+    """What every rule and the split ask about mutation and aliasing.
 
     A node is *stable* if it is a pure function of values that never change, and its own result never changes.
     Only stable nodes are rewritten, so rules can reason as if the graph were functional and unordered.
@@ -39,8 +40,9 @@ class Effects:
         self.under_mode = under_mode_switch(graph)
         #: Values whose storage the caller receives.
         self.returned = set(ops.storage_of(*nodes_in(results(graph))))
+        #: Values that change, or whose storage is read directly.
         self.volatile = volatile_values(program)
-        self._rigid = self._find_rigid()
+        self._stride_sensitive = self._find_stride_sensitive()
         self._unstable = {node for node in graph.nodes if not self._is_rewritable(node)}
 
     def is_stable(self, node: Node) -> bool:
@@ -54,7 +56,7 @@ class Effects:
         if node.op != "call_function" or self.is_stable(node) or ops.is_check(node):
             return False
         is_in_place = ops.written_inputs(node) and ops.written_inputs(node) == ops.aliased_inputs(node)
-        return node in self._rigid or not is_in_place
+        return node in self._stride_sensitive or not is_in_place
 
     def is_removable(self, node: Node) -> bool:
         """Whether anything but its result would be missed."""
@@ -72,20 +74,32 @@ class Effects:
         return (
             node.op == "call_function"
             and self.is_removable(node)
-            and node not in self._rigid
+            and node not in self._stride_sensitive
             and not any(map(device_override, (node, *node.all_input_nodes)))
             and self.volatile.isdisjoint((node, *node.all_input_nodes))
         )
 
-    def _find_rigid(self) -> set[Node]:
+    def _find_stride_sensitive(self) -> set[Node]:
+        """The nodes that need the strides that they had, or whose recorded shapes cannot be relied on."""
         nodes = list(self._program.graph.nodes)
-        rigid = {node for node in nodes if ops.depends_on_strides(node)} | self.under_mode
-        rigid.update(doubtful_shapes(self._program))
-        rigid.update(near for node in filter(has_data_dependent_size, nodes) for near in (node, *node.users))
+        found = {node for node in nodes if ops.depends_on_strides(node)}
         # Layouts are restored by a dense copy, so that copy must come before any slicing.
-        sources = [source for node in rigid if ops.depends_on_strides(node) for source in node.all_input_nodes]
+        sources = [source for node in found for source in node.all_input_nodes]
         views = ancestors(sources, lambda node: node.all_input_nodes[:1] if ops.is_true_view(node) else [])
-        return rigid | set(filter(ops.is_true_view, views))
+        found.update(filter(ops.is_true_view, views), self.under_mode, doubtful_shapes(self._program))
+        found.update(near for node in filter(has_data_dependent_size, nodes) for near in (node, *node.users))
+        return found
+
+    @cached_property
+    def written(self) -> set[Node]:
+        """The volatile values that the program itself may write."""
+        writes = (target for node in self._program.graph.nodes for target in ops.written_inputs(node))
+        return _sharing_storage(self._program, [*self._program.written_back(), *writes])
+
+    @cached_property
+    def exposed(self) -> set[Node]:
+        """The volatile values that the caller may write, through a weight that the program returns."""
+        return _sharing_storage(self._program, _exposed_weights(self._program))
 
 
 def volatile_values(program: Program) -> set[Node]:
@@ -93,16 +107,28 @@ def volatile_values(program: Program) -> set[Node]:
     targets = list(program.written_back())
     for node in program.graph.nodes:
         targets += node.all_input_nodes if ops.reads_storage(node) else ops.written_inputs(node)
-    # A weight that is handed to the caller can be edited there, like any other state.
-    handed_out = ops.storage_of(*nodes_in(program.user_outputs()))
-    exposed = [node for node in handed_out if program.is_weight(node)]
-    bases = set(ops.storage_of(*targets, *exposed))
+    exposed = _exposed_weights(program)
+    volatile = _sharing_storage(program, [*targets, *exposed])
+    if exposed and targets:  # the caller may pass back state that an earlier call returned
+        volatile.update(aliases(filter(is_tensor, program.user_inputs)))
+    return volatile
+
+
+def _exposed_weights(program: Program) -> list[Node]:
+    """A weight that is handed to the caller can be edited there, like any other state."""
+    return [node for node in ops.storage_of(*nodes_in(program.user_outputs())) if program.is_weight(node)]
+
+
+def _sharing_storage(program: Program, values: list[Node]) -> set[Node]:
+    """Every value that may share storage with one of these, through tied weights and the caller's inputs too."""
+    if not values:
+        return set()
+    bases = set(ops.storage_of(*values))
     for group in by_storage(program.tensors):
         if not bases.isdisjoint(group):
             bases.update(group)
-    # The caller may pass one tensor twice, or pass back state that an earlier call returned.
     inputs = list(filter(is_tensor, program.user_inputs))
-    if not bases.isdisjoint(inputs) or (exposed and targets):
+    if not bases.isdisjoint(inputs):  # the caller may pass one tensor twice
         bases.update(inputs)
     return set(aliases(bases))
 

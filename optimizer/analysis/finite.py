@@ -9,18 +9,22 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from frostfold.analysis import ops
-from frostfold.graph.nodes import arguments, aten, dtype, fake, is_getitem, is_static, is_tensor, operand, packet, shape
-
-# These give finite results for finite arguments.
-_SAFE = frozenset(
-    "add sub rsub mul neg abs cat stack pad constant_pad_nd roll flip repeat clone contiguous where "
-    "embedding index index_select gather linear matmul mm bmm addmm conv1d conv2d conv3d convolution sum "
-    "conv_transpose1d conv_transpose2d conv_transpose3d _linear_pointwise _convolution_pointwise _mkl_linear "
-    "_convolution_transpose_pointwise relu relu6 hardtanh clamp leaky_relu gelu silu sigmoid tanh hardswish "
-    "hardsigmoid softmax _softmax sin cos arange max_pool1d max_pool2d max_pool3d max_pool2d_with_indices "
-    "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d mean upsample_nearest2d "
-    "upsample_bilinear2d pixel_shuffle channel_shuffle scaled_dot_product_attention".split()
+from frostfold.common.op_traits import Trait, has_trait
+from frostfold.graph.nodes import (
+    arguments,
+    aten,
+    dtype,
+    fake,
+    has,
+    is_getitem,
+    is_static,
+    is_tensor,
+    op_name,
+    operand,
+    packet,
+    shape,
 )
+
 _NORMS = ops.named("layer_norm rms_norm group_norm")
 _PRODUCTS = ops.named("mul mul_ matmul mm bmm")
 _BOUNDED = ops.named("sigmoid sigmoid_ hardsigmoid hardsigmoid_ tanh tanh_ softmax _softmax sin cos")
@@ -68,16 +72,13 @@ def _keeps_finite(node: Node, finite: set[Node], weights: set[Node]) -> bool:
         return given["eps"] is None or given["eps"] > 0
     if packet(node) in (aten.div, aten.div_):
         return isinstance(given["other"], (int, float)) and abs(given["other"]) > 1e-6
-    name = packet(node).__name__.rstrip("_")
-    return (
-        (name in _SAFE and not ops.is_opaque(node))
-        or packet(node) in ops.CASTS
-        or (packet(node) in _RELABELS and node.target is not aten.view.dtype)
-    )
+    if has_trait(op_name(node.target).rstrip("_"), Trait.KEEPS_FINITE) or packet(node) in ops.CASTS:
+        return True
+    return packet(node) in _RELABELS and node.target is not aten.view.dtype
 
 
 def _is_bounded(node: Node, weights: set[Node]) -> bool:
     while packet(node) in _RELABELS:
         node = operand(node)
-    squashes = str(node.target).startswith("mkldnn.") and arguments(node).get("attr") in ("sigmoid", "tanh")
+    squashes = has(node, Trait.LIBRARY_LAYER) and arguments(node).get("attr") in ("sigmoid", "tanh")
     return node in weights or packet(node) in _BOUNDED or squashes

@@ -5,17 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.fx import Node
 
 from frostfold.analysis import ops
+from frostfold.common.op_traits import Trait
 from frostfold.graph import marks
-from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, example, fake, is_getitem, packet
-from frostfold.graph.tensors import dense_strides, outermost_first, same_layout
-
-_SETS_LAYOUT = ops.named("linear mm addmm bmm embedding layer_norm contiguous")
-_PREDICTABLE = ops.TRUE_VIEWS | ops.RESHAPES | ops.CASTS | ops.named("gelu silu hardtanh hardswish leaky_relu clone")
+from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, example, fake, has, is_getitem, packet
+from frostfold.graph.tensors import materialized_strides, outermost_first, same_layout
 
 
 def geometry(value: torch.Tensor) -> tuple[list[int], list[int]]:
@@ -39,7 +36,7 @@ def hints_at_other_format(one: Any, other: Any) -> bool:
 
 def is_dense(value: torch.Tensor) -> bool:
     sizes, strides = geometry(value)
-    return same_layout(sizes, strides, dense_strides(sizes, [stride or 1 for stride in strides]))
+    return same_layout(sizes, strides, materialized_strides(sizes, strides))
 
 
 def is_in_order(value: torch.Tensor, order: list[int]) -> bool:
@@ -62,16 +59,14 @@ def is_channels_last(value: torch.Tensor) -> bool:
 
 
 def ignores_input_layout(node: Node) -> bool:
-    return (
-        packet(node) in _SETS_LAYOUT
-        or str(node.target).startswith("mkldnn.")
-        or isinstance(fake(node), SYMBOLIC_SCALARS)
-    )
+    return has(node, Trait.SETS_LAYOUT) or isinstance(fake(node), SYMBOLIC_SCALARS)
 
 
 def has_predictable_layout(node: Node) -> bool:
-    is_elementwise = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
-    return is_elementwise or is_getitem(node) or packet(node) in _PREDICTABLE
+    """Whether the fake kernel gives the strides that the real one does."""
+    if packet(node) is aten.masked_fill:
+        return False  # the real kernel starts from a contiguous copy
+    return ops.is_elementwise(node) or is_getitem(node) or has(node, Trait.VIEW, Trait.RESHAPE, Trait.CAST)
 
 
 def restride(call: Callable[..., Node], node: Node, like: torch.Tensor) -> Node:

@@ -1,6 +1,6 @@
 """What one op does besides computing its result: what it aliases, writes or draws.
 
-Schemas are the starting point. The tables hold what they leave out.
+Schemas are the starting point. `common.op_traits` holds what they leave out.
 """
 
 import math
@@ -14,6 +14,8 @@ from torch.export.graph_signature import CustomObjArgument
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from frostfold.common import op_traits
+from frostfold.common.op_traits import Trait
 from frostfold.graph.nodes import (
     ancestors,
     arguments,
@@ -21,9 +23,11 @@ from frostfold.graph.nodes import (
     dtype,
     example,
     fake,
+    has,
     is_getitem,
     is_tensor,
     nodes_in,
+    op_name,
     operand,
     packet,
     placeholders,
@@ -35,39 +39,23 @@ from frostfold.graph.tensors import share_storage
 
 
 def named(names: str) -> frozenset[Any]:
-    return frozenset(getattr(aten, name) for name in names.split() if hasattr(aten, name))
+    """ATen's ops of these names, without overloads."""
+    return frozenset(getattr(aten, name) for name in names.split())
 
 
-KNOWN_NAMESPACES = frozenset({"aten", "prims", "quantized_decomposed", "mkldnn"})
-DROPOUTS = named(
-    "dropout dropout_ feature_dropout feature_dropout_ alpha_dropout alpha_dropout_ "
-    "feature_alpha_dropout feature_alpha_dropout_"
-)
-CASTS = named("to _to_copy type_as")
-RESHAPES = named("view reshape _unsafe_view flatten unflatten squeeze unsqueeze ravel")
-PERMUTES = named("permute transpose t numpy_T mT swapaxes swapdims movedim")
-# Always a view, whatever the input's strides.
-TRUE_VIEWS = PERMUTES | named(
-    "view _unsafe_view squeeze unsqueeze unflatten slice select narrow expand split split_with_sizes chunk unbind "
-    "alias detach diagonal unfold"
-)
-# These see the storage behind a tensor, not only its elements.
-STORAGE_READERS = named(
-    "as_strided as_strided_ as_strided_copy as_strided_scatter _reshape_alias _reshape_alias_copy set_ set "
-    "sym_stride stride sym_storage_offset storage_offset is_contiguous sym_is_contiguous is_set_to resize resize_as"
-)
-# These fail on some strides.
-_STRIDE_BOUND = named("view_as_complex view_as_complex_copy view_as") | {aten.view.dtype, aten.view_copy.dtype}
-_UNDECLARED_ALIASES = DROPOUTS | named(
-    "type_as _unsafe_view unsafe_split unsafe_chunk unsafe_split_with_sizes broadcast_tensors meshgrid atleast_1d "
-    "atleast_2d atleast_3d sum_to_size cartesian_prod to_dense lift data dequantize conj_physical"
-)
-_ALWAYS_FRESH = named(
-    "linear matmul conv1d conv2d conv3d layer_norm rms_norm batch_norm group_norm softmax scaled_dot_product_attention"
-)
-_UNINITIALIZED = named("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-_OUTSIDE_WORLD = named("from_file save _print _make_dep_token")
-_FALLIBLE = ("linalg_", "cholesky", "inverse", "index", "gather", "scatter", "take", "embedding", "one_hot")
+def with_trait(trait: Trait) -> frozenset[Any]:
+    """ATen's ops that have a trait, to match nodes against or to root a rule in."""
+    names = op_traits.names_with(trait)
+    return named(" ".join(name.removeprefix("aten.") for name in names if name.startswith("aten.")))
+
+
+DROPOUTS = with_trait(Trait.DROPOUT)
+CASTS = with_trait(Trait.CAST)
+RESHAPES = with_trait(Trait.RESHAPE)
+PERMUTES = with_trait(Trait.PERMUTE)
+TRUE_VIEWS = with_trait(Trait.VIEW)
+
+_BIT_CASTS = (aten.view.dtype, aten.view_copy.dtype)
 _SCALAR_FUNCTIONS = (torch.sym_int, torch.sym_float, torch.sym_ite, torch.sym_max, torch.sym_min, torch.sym_not, round)
 _HOLDERS = (torch.Tensor, list, tuple, CustomObjArgument)
 _SCALAR_MODULES = (operator.add.__module__, math.__name__)
@@ -91,7 +79,7 @@ def switches_mode(node: Node) -> bool:
 def is_opaque(node: Node) -> bool:
     """A custom op, control flow or a region: it must run where and as often as it did."""
     if isinstance(node.target, OpOverload):
-        return node.target.namespace not in KNOWN_NAMESPACES or packet(node) in _OUTSIDE_WORLD
+        return node.target.namespace not in op_traits.NAMESPACES or has(node, Trait.EXTERNAL_EFFECT)
     return node.op == "call_function" and not is_arithmetic_on_sizes(node)
 
 
@@ -105,7 +93,7 @@ def is_check(node: Node) -> bool:
 def is_random(node: Node) -> bool:
     if not isinstance(node.target, OpOverload):
         return False
-    if packet(node) in _UNINITIALIZED:
+    if has(node, Trait.UNINITIALIZED):
         return True
     if torch.Tag.nondeterministic_seeded not in node.target.tags and packet(node) not in DROPOUTS:
         return False
@@ -116,17 +104,16 @@ def is_random(node: Node) -> bool:
 
 
 def updates_statistics(node: Node) -> list[Node]:
-    """The running statistics that a norm layer in training mode writes."""
+    """The running statistics that a norm layer writes."""
     if not isinstance(node.target, OpOverload) or not _has_statistics(node.target):
         return []
     given = arguments(node)
-    training = given.get("training", given.get("use_input_stats", "update" in node.target.name()))
-    return nodes_in([given["running_mean"], given["running_var"]]) if training else []
+    return nodes_in([given[name] for name in op_traits.written_arguments(op_name(node.target), given)])
 
 
 @cache
 def _has_statistics(op: OpOverload) -> bool:
-    return "functional" not in op.name() and any(argument.name == "running_var" for argument in op._schema.arguments)
+    return any(argument.name == "running_var" for argument in op._schema.arguments)
 
 
 @cache
@@ -166,7 +153,8 @@ def may_fail_on_values(node: Node) -> bool:
     divides = (
         name in ("div", "floor_divide", "remainder", "fmod") and is_tensor(node) and not dtype(node).is_floating_point
     )
-    return divides or (name.startswith(_FALLIBLE) and name != "linalg_vector_norm")
+    is_linear_algebra = name.startswith("linalg_") and name != "linalg_vector_norm"
+    return divides or is_linear_algebra or has(node, Trait.FALLIBLE)
 
 
 def reads_storage(node: Node) -> bool:
@@ -177,7 +165,7 @@ def reads_storage(node: Node) -> bool:
         return arguments(node)["stride"] is not None
     if isinstance(node.target, HigherOrderOperator):
         return any(reads_storage(inner) for body in subgraphs(node) for inner in walk(body.graph))
-    return packet(node) in STORAGE_READERS
+    return has(node, Trait.READS_STORAGE)
 
 
 def changes_metadata(node: Node) -> bool:
@@ -188,12 +176,30 @@ def changes_metadata(node: Node) -> bool:
 
 def depends_on_strides(node: Node) -> bool:
     """Random ops fill their result in memory order, and a custom kernel may assume anything."""
-    return is_random(node) or is_opaque(node) or packet(node) in _STRIDE_BOUND or node.target in _STRIDE_BOUND
+    return is_random(node) or is_opaque(node) or has(node, Trait.NEEDS_STRIDES) or node.target in _BIT_CASTS
 
 
 def loses_precision_by_layout(node: Node) -> bool:
-    """In channels-last, group norm takes the variance as E[x^2] - E[x]^2, which is noise where the mean is large."""
-    return packet(node) in (aten.group_norm, aten.native_group_norm)
+    return has(node, Trait.IMPRECISE_IN_CHANNELS_LAST)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of the result is computed from the elements at the same position, after broadcasting."""
+    if not isinstance(node.target, OpOverload):
+        return False
+    return torch.Tag.pointwise in node.target.tags or has(node, Trait.ELEMENTWISE)
+
+
+def reads_only_metadata(reader: Node, value: Node) -> bool:
+    """Whether `reader` takes nothing from `value` but its shape, dtype and layout."""
+    if has(reader, Trait.READS_METADATA_OF_FIRST):
+        return operand(reader) is value and nodes_in((reader.args, reader.kwargs)).count(value) == 1
+    return has(reader, Trait.READS_METADATA_OF_SECOND) and operand(reader) is not value
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that read the node's elements."""
+    return [user for user in node.users if not reads_only_metadata(user, node)]
 
 
 def aliased_inputs(node: Node) -> list[Node]:
@@ -201,8 +207,8 @@ def aliased_inputs(node: Node) -> list[Node]:
     if node.op != "call_function":
         return []
     if is_getitem(node):
-        # The results of one op share storage with each other only by way of its inputs.
-        return [operand(node)] if aliased_inputs(operand(node)) else []
+        whole = operand(node)
+        return [whole] if aliased_inputs(whole) or _results_may_share_storage(whole) else []
     if is_opaque(node):
         return _aliased_operands(node)
     op = node.target
@@ -216,9 +222,22 @@ def aliased_inputs(node: Node) -> list[Node]:
         return declared
     if packet(node) is aten.einsum:
         return _tensor_inputs(node) if len(arguments(node)["tensors"]) == 1 else []
-    if packet(node) in _UNDECLARED_ALIASES:
+    if has(node, Trait.UNDECLARED_ALIAS):
         return _tensor_inputs(node)
     return _observed_aliases(node) if _is_composite(op) else []
+
+
+def _results_may_share_storage(node: Node) -> bool:
+    """The results of a plain op share storage only by way of its inputs. A region may return two views of a value."""
+    if not is_opaque(node):
+        return False
+    bodies = subgraphs(node)
+    return not bodies or any(_returns_shared_storage(body.graph) for body in bodies)
+
+
+def _returns_shared_storage(graph: torch.fx.Graph) -> bool:
+    reached = [value for result in nodes_in(results(graph)) for value in storage_of(result)]
+    return len(set(reached)) < len(reached)
 
 
 def _aliased_operands(node: Node) -> list[Node]:
@@ -236,7 +255,7 @@ def _is_composite(op: OpOverload) -> bool:
     composite = torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(
         torch._C.DispatchKey.CompositeImplicitAutograd
     )
-    return composite and op.overloadpacket not in _ALWAYS_FRESH
+    return composite and not op_traits.has_trait(op_name(op), Trait.FRESH)
 
 
 def _observed_aliases(node: Node) -> list[Node]:

@@ -1,10 +1,11 @@
 """`check`: the gates that a CI job holds a file to. Torch is imported only for those that need it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from frostfold.common.errors import UnusableInput
-from frostfold.common.options import Options, StrPath, as_tuple
+from frostfold.common.option_sets import CheckOptions, OneOrMore, parse_options
+from frostfold.common.options import StrPath, as_tuple
 from frostfold.common.sizes import format_size, parse_size
 from frostfold.files.container import open_archive
 from frostfold.files.provenance import Provenance
@@ -20,16 +21,16 @@ def check(
     source: StrPath,
     *,
     frozen: bool = False,
-    forbid: Any = (),
+    forbid: OneOrMore[str] = None,
     max_size: int | str | None = None,
     max_ops: int | None = None,
-    **options: Any,
+    **options: Unpack[CheckOptions],
 ) -> Check:
     """The result is true if every gate passes. `options` are those of `optimize` that `frozen` is judged under."""
-    chosen, forbidden = Options.parse(**options), as_tuple(forbid)
+    chosen, forbidden = parse_options(options, CheckOptions), as_tuple(forbid or ())
     if not (frozen or forbidden) and max_size is None and max_ops is None:
         raise UnusableInput("There is nothing to check. Pass --frozen, --forbid, --max-size or --max-ops.")
-    if not frozen and chosen.recorded() != Options().recorded():
+    if not frozen and chosen.steers_folding:
         raise UnusableInput("The options that steer folding need --frozen.")
     with open_archive(Path(source)) as archive:
         ops, recorded = Listing(archive.document["graph_module"]).ops, archive.provenance
@@ -41,10 +42,10 @@ def check(
     if max_size is not None:
         excess = size - parse_size(max_size)
         breach = f"the program takes {format_size(size)}, which is {format_size(excess)} too much"
-        gates.append(Gate(f"--max-size {max_size}", [breach] * (excess > 0)))
+        gates.append(Gate(f"--max-size {max_size}", [breach] if excess > 0 else []))
     if max_ops is not None:
         breach = f"the program has {digest.counted(len(ops), 'op')}, which is {len(ops) - max_ops:,} too many"
-        gates.append(Gate(f"--max-ops {max_ops}", [breach] * (len(ops) > max_ops)))
+        gates.append(Gate(f"--max-ops {max_ops}", [breach] if len(ops) > max_ops else []))
     if frozen:
         gates.insert(0, Gate("--frozen", _left_to_fold(source, options, recorded)))
     return Check(not any(gate.breaches for gate in gates), gates)
@@ -59,14 +60,29 @@ def _uses(name: str, ops: list[Op]) -> list[str]:
     return uses
 
 
-def _left_to_fold(source: StrPath, options: dict[str, Any], recorded: Provenance) -> list[str]:
+def _left_to_fold(source: StrPath, options: CheckOptions, recorded: Provenance) -> list[str]:
     from frostfold.api.preview import preview
-    from frostfold.rewriting.rules import MERGES
 
-    if recorded.target != "portable":
-        # Such a target has measured which merges pay, and left the others on purpose.
-        options = options | {"skip": [*as_tuple(options.get("skip") or ()), *(rule.name for rule in MERGES)]}
-    report = preview(source, **options)
+    skipped = [*as_tuple(options.get("skip") or ()), *_not_held_against(recorded)]
+    judged: CheckOptions = {**options, "skip": skipped}
+    report = preview(source, **judged)
     groups = digest.folded_groups(report)
     left = [f"would fold {digest.group_name(group)}{digest.times(len(group))}" for group in groups]
     return left + [f"would apply {rule}{digest.times(count)}" for rule, count in report.rule_counts.most_common()]
+
+
+def _not_held_against(recorded: Provenance) -> list[str]:
+    """The rules that the run which wrote a file had no means to finish with."""
+    from frostfold import targets
+    from frostfold.rewriting import rules
+    from frostfold.rewriting.passes import deduplicate
+
+    if recorded.version is None:
+        return []
+    if recorded.rules is None:
+        unknown = list(rules.NOT_IN_FIRST_RELEASE)
+    else:
+        unknown = [name for name in rules.NAMES if name not in recorded.rules]
+    # Large folded values are written one at a time, so no run ever holds two of them to compare.
+    unknown.append(deduplicate.NAME)
+    return [*unknown, *targets.timed_rules(recorded.target)]

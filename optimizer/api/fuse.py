@@ -1,4 +1,4 @@
-"""`fuse`"""
+"""`fuse`: groups the ops that a predicate accepts, for a backend to compile."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from frostfold.api.prepare import prepare
+from frostfold.common.option_sets import OneOrMore
 from frostfold.graph.tensors import clone_together
 from frostfold.rewriting.passes import in_place
 from frostfold.rewriting.passes.decomposition import decompose_into_groups
@@ -21,7 +22,7 @@ def fuse(
     kind: str,
     *,
     decompose: Collection[Any] = (),
-    imports: Any = (),
+    imports: OneOrMore[str] = None,
     trust_pickle: bool = False,
 ) -> ExportedProgram:
     """Gather the nodes that `is_fusable` accepts into maximal groups tagged `kind`. Nothing is folded or rewritten.

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
-from typing import Any
+from typing import Unpack
 
 from torch.fx import Node
 
@@ -12,10 +12,11 @@ from frostfold.analysis.constants import Constants, Reason
 from frostfold.analysis.effects import Effects
 from frostfold.api.prepare import prepare
 from frostfold.common.errors import UnusableInput, suggestion
-from frostfold.folding.partition import is_free_view
+from frostfold.common.option_sets import WhyOptions
+from frostfold.folding.partition import why_not_stored
 from frostfold.graph.nodes import ancestors, is_getitem, is_tensor, module_path, source_line, walk
 from frostfold.graph.program import Program
-from frostfold.pipeline.planning import Plan, plan
+from frostfold.pipeline.planning import Plan, Planner
 from frostfold.report.advice import REASONS
 from frostfold.report.records import Explanation, Finding, Link
 from frostfold.rewriting.journal import Journal
@@ -25,14 +26,14 @@ from frostfold.rewriting.snapshots import kind_of
 from frostfold.serialization.sources import Source, open_source
 
 
-def why(source: Source, name: str, **options: Any) -> Explanation:
+def why(source: Source, name: str, **options: Unpack[WhyOptions]) -> Explanation:
     """`name` is what `keep` takes: a node, weight or module, or a glob. Options are those of `optimize`."""
-    chosen = prepare(options)
+    chosen = prepare(options, WhyOptions)
     original = open_source(source, chosen)
     known = _names(original)
     renamed = _make_names_unique(original)
     chosen.progress("Rewriting")
-    planned = plan(original, chosen, Journal(chosen.skip))
+    planned = Planner(original, chosen).plan(Journal(chosen.skip))
     old = {node.name for node in known}
     made = {node: names for node, names in _names(planned.folded.program).items() if node.name not in old}
 
@@ -114,12 +115,13 @@ class _Fates:
         elif staying := self._staying.get(node.name):
             yield from self._why_it_stays(staying, start)
         elif weights := self._folded_into.get(node.name):
-            others = f" and {len(weights) - 1} more" * (len(weights) > 1)
+            others = f" and {len(weights) - 1} more" if len(weights) > 1 else ""
             yield Finding("folds", f"it becomes part of {weights[0]}{others}", "", [start])
         elif entry := self._removed_by.get(node.name):
-            name = self._renamed.get(entry.node, entry.node)
-            root = [Link(name, entry.op, entry.module, entry.source)] * (entry.node != node.name)
-            yield Finding("rewritten", f"{entry.rule} applies", "", [start, *root])
+            trace = [start]
+            if entry.node != node.name:
+                trace.append(Link(self._renamed.get(entry.node, entry.node), entry.op, entry.module, entry.source))
+            yield Finding("rewritten", f"{entry.rule} applies", "", trace)
         else:
             yield Finding("removed", "nothing reads it after the rewrites", "", [start])
 
@@ -150,7 +152,7 @@ class _Fates:
             yield self._blocked(node, start)
 
     def _blocked(self, node: Node, start: Link) -> Finding:
-        reason = self._reasons[node] or (Reason.VIEW if is_free_view(node) else Reason.TOO_LARGE)
+        reason = self._reasons[node] or why_not_stored(node)
         path = [node]
         while path[-1] in self._towards:
             path.append(self._towards[path[-1]])
@@ -162,10 +164,12 @@ class _Fates:
 
     def _writer(self, value: Node) -> list[Node]:
         """The first node that writes its storage, if there is one."""
-        return [writer for _, writer in sorted(filter(None, map(self._writes.get, ops.storage_of(value))))[:1]]
+        writes = [self._writes[base] for base in ops.storage_of(value) if base in self._writes]
+        return [min(writes)[1]] if writes else []
 
     @cached_property
     def _writes(self) -> dict[Node, tuple[int, Node]]:
+        """For each value that is written, the position of its first writer, and that writer."""
         in_place = ((ops.written_inputs(node), node) for node in self._program.graph.nodes)
         written_back = (([target], new) for target, new in self._program.written_back().items())
         first: dict[Node, tuple[int, Node]] = {}

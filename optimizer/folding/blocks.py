@@ -47,7 +47,7 @@ class Pending:
         return 1 + sum(each._length for each in self.operands.values() if isinstance(each, Pending))
 
     def can_wait_for(self, reader: Node) -> bool:
-        """Each reader that it waits for computes it again."""
+        """Whether `reader` may compute this node block by block. Every such reader repeats the work."""
         is_cheap = self._length < _LONGEST_CHAIN and len(self.node.users) <= _MOST_READERS
         return is_cheap and is_blockwise(reader) and fake(reader).shape == fake(self.node).shape
 

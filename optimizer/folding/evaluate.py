@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
@@ -36,9 +37,11 @@ class Evaluator:
     def stream(self, wanted: Sequence[Node]) -> Iterator[torch.Tensor]:
         return map(self._on_cpu, self._stream(wanted))
 
-    def _on_cpu(self, value: Any) -> torch.Tensor:
+    def _on_cpu(self, value: Any) -> Any:
         with full_precision(self.device):
-            return value.whole() if isinstance(value, Pending) else value.cpu()
+            if isinstance(value, Pending):
+                return value.whole()
+            return value.cpu() if isinstance(value, torch.Tensor) else value
 
     def _stream(self, wanted: Sequence[Node]) -> Iterator[Any]:
         order = ancestors(wanted, lambda node: [] if node in self.remembered else node.all_input_nodes)
@@ -47,9 +50,12 @@ class Evaluator:
         live: dict[Node, Any] = {}
 
         def take(node: Node, reader: Node | None = None) -> Any:
+            """The node's value, for one of its readers or for the caller. The last to take it frees it."""
             readers[node] -= 1
-            if isinstance(live[node], Pending) and (not live[node].can_wait_for(reader) if reader else readers[node]):
-                live[node] = self._on_cpu(live[node])
+            if isinstance(live[node], Pending):
+                can_wait = live[node].can_wait_for(reader) if reader else readers[node] == 0
+                if not can_wait:
+                    live[node] = self._on_cpu(live[node])
             return live[node] if readers[node] else live.pop(node)
 
         pending = iter(order)
@@ -83,7 +89,7 @@ class Evaluator:
                 return self.weights[node].to(self.device)
             args: Any = map_aggregate(node.args, resolve)
             kwargs = {name: map_aggregate(argument, resolve) for name, argument in node.kwargs.items()}
-            if not node.all_input_nodes and "device" in arguments(node):
+            if not node.all_input_nodes and isinstance(node.target, OpOverload) and "device" in arguments(node):
                 kwargs["device"] = self.device
             return node.target(*args, **kwargs)  # type: ignore[operator]
         except torch.OutOfMemoryError as error:

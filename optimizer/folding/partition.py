@@ -11,18 +11,20 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.constants import Constants, Reason
+from frostfold.common.op_traits import Trait
 from frostfold.graph import marks
-from frostfold.graph.nodes import ancestors, aten, byte_size, fake, is_getitem, is_tensor, operand, packet, shape
+from frostfold.graph.nodes import ancestors, aten, byte_size, fake, has, is_getitem, is_tensor, operand, packet, shape
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import by_storage
 
-_PRODUCTS = ops.named("mm bmm matmul linear addmm")
 _COPIES = ops.named("clone lift_fresh_copy _to_copy")
 _CALL_OVERHEAD = 2000  # what dispatching one op costs, in elements
 
 
 @dataclass(frozen=True)
 class Split:
+    """The division of a program into what is computed once and what is computed on every call."""
+
     folded: list[Node]  # the values that become weights
     fresh: set[Node]  # those of them that each call must copy
     constant: list[Node]  # the ops that compute them, in order
@@ -53,12 +55,13 @@ def split(program: Program, constants: Constants, byte_limit: int) -> Split:
     reasons = {node: reason for node, reason in constants.reasons.items() if reason}
     for node in ledger.candidates:
         if node.op != "placeholder" and ledger.readers[node] and node not in ledger.stored:
-            reasons.setdefault(node, Reason.VIEW if is_free_view(node) else Reason.TOO_LARGE)
+            reasons.setdefault(node, why_not_stored(node))
     constant = [node for node in ancestors(folded) if node.op != "placeholder"]
     return Split(folded, {node for node in folded if node not in constants}, constant, reasons)
 
 
 def _spend(ledger: "_Ledger", groups: list[list[Node]], byte_limit: int) -> None:
+    """Store groups and single values, best first, while they fit."""
     singles = [[node] for node in ancestors(node for group in groups for node in group) if ledger.can_store(node)]
     for single in singles:
         ledger.store(single, room=0)
@@ -111,7 +114,7 @@ class _Ledger:
         return set(ancestors(node for group in shared for node in group))
 
     def can_store(self, node: Node) -> bool:
-        if node.op == "placeholder" or not is_tensor(node) or node in self._shared_views:
+        if node.op == "placeholder" or not is_tensor(node) or node in self._shared_views or has(node, Trait.SPARSE):
             return False
         value = fake(node)
         return bool(value.layout == torch.strided and byte_size(node) == value.numel() * value.element_size())
@@ -175,6 +178,16 @@ def is_free_view(node: Node) -> bool:
     return ops.is_true_view(node) or (packet(node) in ops.RESHAPES and fake(operand(node)).is_contiguous())
 
 
+def why_not_stored(node: Node) -> Reason:
+    """For a constant that the split has left in the main graph."""
+    values = (value for value in (node, *node.all_input_nodes) if is_tensor(value))
+    if any(fake(value).layout != torch.strided for value in values) or has(node, Trait.SPARSE):
+        return Reason.SPARSE
+    copies = packet(node) in ops.RESHAPES and not is_free_view(node)
+    copies = copies or (packet(node) is aten.contiguous and not fake(operand(node)).is_contiguous())
+    return Reason.VIEW if ops.aliased_inputs(node) and not copies else Reason.TOO_LARGE
+
+
 def free_base(node: Node) -> Node:
     while is_free_view(node):
         node = operand(node)
@@ -191,10 +204,11 @@ def _beats_a_copy(node: Node) -> bool:
 
 
 def _work(node: Node) -> int:
+    """An estimate of what one op costs, in elements read or written."""
     if is_getitem(node) or is_free_view(node):
         return _CALL_OVERHEAD
     touched = sum(math.prod(shape(value)) for value in (node, *node.all_input_nodes) if is_tensor(value))
-    if packet(node) in _PRODUCTS:
+    if has(node, Trait.MATMUL):
         left = operand(node, 1 if packet(node) is aten.addmm else 0)
         touched += math.prod(shape(node)) * shape(left)[-1] // 8
     return int(_CALL_OVERHEAD + touched)

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, expression, fake, symbols
+from frostfold.common.op_traits import Trait, has_trait
+from frostfold.graph.fake_mode import DeferredFakeMode
+from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, expression, fake, op_name, symbols
 from frostfold.graph.tensors import channels_last
 
 CANNOT_INFER = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
@@ -30,15 +31,20 @@ class Fakes:
     def __init__(self, graph: Graph) -> None:
         values = (value for node in graph.nodes for value in tree_leaves(fake(node)))
         modes = (value.fake_mode for value in values if isinstance(value, FakeTensor))
-        self._mode: Any = next(modes, None) or FakeTensorMode(shape_env=ShapeEnv())
+        self._mode: Any = next(modes, None) or DeferredFakeMode()
         self._known: dict[Hashable, Any] = {}
+
+    @property
+    def mode(self) -> Any:
+        return self._mode
 
     @contextmanager
     def active(self) -> Iterator[None]:
         # A guard added here would narrow the program's dynamic ranges behind the user's back.
         shapes = self._mode.shape_env
         # Torch logs a traceback for an op that raises, and to us that is only an answer.
-        _FAKE_LOG.addFilter(quiet := lambda record: False)
+        quiet = logging.Filter("no logger has this name")
+        _FAKE_LOG.addFilter(quiet)
         try:
             with self._mode, torch.no_grad(), shapes.suppress_guards() if shapes else nullcontext():
                 yield
@@ -70,7 +76,7 @@ class Fakes:
 
 
 def _result(op: Any, args: Any, kwargs: Any) -> Any:
-    if str(op).startswith(("mkldnn.", "aten.cudnn_convolution")):
+    if has_trait(op_name(op), Trait.LIBRARY_LAYER):
         return _library_result(op, args)
     if getattr(op, "overloadpacket", None) in BATCH_NORMS:
         # The real kernel gives one of the two usual layouts, whichever is nearer to the input's.
@@ -79,14 +85,16 @@ def _result(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _library_result(op: Any, args: Any) -> Any:
-    """By way of ATen: the fake kernels of oneDNN and cuDNN are missing, or wrong about strides or dynamic sizes."""
+    """By way of ATen: a library's own fake kernels are missing, or wrong about strides or dynamic sizes."""
     given = dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=True))
     source, weight = args[0], given.get("W", args[1])
     if "stride" not in given:
         return source.new_empty((*source.shape[:-1], weight.shape[0]))
     geometry = (given["stride"], given["padding"], given["dilation"], "output_padding" in given)
     result = torch.convolution(source, weight, None, *geometry, given.get("output_padding", [0]), given["groups"])
-    return torch.empty_like(result, memory_format=channels_last(result.dim())) if "W" in given else result
+    if has_trait(op_name(op), Trait.CHANNELS_LAST_RESULT):
+        return torch.empty_like(result, memory_format=channels_last(result.dim()))
+    return result
 
 
 def argument_key(value: Any) -> Hashable:

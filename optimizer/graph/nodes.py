@@ -12,6 +12,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
+from frostfold.common.op_traits import Trait, has_trait
 from frostfold.graph import marks
 
 aten: Any = torch.ops.aten
@@ -86,6 +87,18 @@ def symbols(value: Any) -> set[Any]:
 def packet(node: Node) -> Any:
     """The op without its overload: `aten.add` for `aten.add.Tensor`."""
     return node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
+
+
+@cache
+def op_name(op: Any) -> str:
+    """`aten.add` for `aten.add.Tensor`, as the table of traits names it. Empty for anything but an overload."""
+    return str(op.overloadpacket) if isinstance(op, OpOverload) else ""
+
+
+def has(node: Node, *traits: Trait) -> bool:
+    """Whether the node's op has any of these traits."""
+    name = op_name(node.target)
+    return any(has_trait(name, trait) for trait in traits)
 
 
 def is_getitem(node: Node) -> bool:

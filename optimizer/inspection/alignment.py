@@ -1,12 +1,13 @@
 """Aligns two graphs by what their ops do and read. Node names play no part."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from difflib import SequenceMatcher
 from itertools import count, groupby, takewhile
 from operator import eq, itemgetter
 from typing import Any
 
+from frostfold.common.grouping import grouped
 from frostfold.inspection.listing import Edge, Op, edges_in
 from frostfold.report.digest import short_name
 from frostfold.report.records import Line
@@ -51,8 +52,8 @@ def _align(old: list[Op], new: list[Op], keys: list[Callable[[Op], Hashable]]) -
 
 def _matches(old: list[int], new: list[int], old_start: int, new_start: int) -> Iterator[tuple[int, int]]:
     """The positions of equal keys, in order. The matcher's time grows with the square or worse, so it gets pieces."""
-    head = sum(takewhile(bool, map(eq, old, new)))
-    tail = sum(takewhile(bool, map(eq, reversed(old[head:]), reversed(new[head:]))))
+    head = _common_length(old, new)
+    tail = _common_length(reversed(old[head:]), reversed(new[head:]))
     yield from zip(range(old_start, old_start + head), count(new_start))
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     old_start, new_start = old_start + head, new_start + head
@@ -66,13 +67,20 @@ def _matches(old: list[int], new: list[int], old_start: int, new_start: int) -> 
     yield from zip(range(old_start + len(old), old_start + len(old) + tail), count(new_start + len(new)))
 
 
+def _common_length(old: Iterable[int], new: Iterable[int]) -> int:
+    """How many keys are equal at the start."""
+    return len(list(takewhile(bool, map(eq, old, new))))
+
+
 def _cut(old: list[int], new: list[int]) -> tuple[int, int]:
     """Near the middle, and if possible at a key that each side has once."""
     counts, places = Counter(old), {key: at for at, key in enumerate(new)}
     once = {key for key, times in Counter(new).items() if times == counts[key] == 1}
-    anchors = [(at, places[key]) for at, key in enumerate(old) if key in once and len(old) < 8 * at < 7 * len(old)]
+    margin = len(old) / 8
+    anchors = [(at, places[key]) for at, key in enumerate(old) if key in once and margin < at < len(old) - margin]
     # The median of a few, since any one may be an op that has moved.
-    middle = sorted(anchors[max(len(anchors) // 2 - 4, 0) :][:9], key=itemgetter(1))
+    first = max(len(anchors) // 2 - 4, 0)
+    middle = sorted(anchors[first : first + 9], key=itemgetter(1))
     return middle[len(middle) // 2] if middle else (len(old) // 2, len(new) // 2)
 
 
@@ -107,9 +115,7 @@ def _label(edge: Edge) -> str:
 
 
 def _lines(sign: str, ops: list[Op], counterparts: list[Op]) -> list[Line]:
-    by_kind: dict[str, list[Op]] = {}
-    for other in counterparts:
-        by_kind.setdefault(other.kind, []).append(other)
+    by_kind = {group[0].kind: group for group in grouped(counterparts, lambda op: op.kind)}
     return [_line(sign, op, by_kind.get(op.kind, [])[:_MOST_COMPARED]) for op in ops]
 
 
@@ -120,9 +126,11 @@ def _line(sign: str, op: Op, alike: list[Op]) -> Line:
         parts.append(("" if is_operand or name.isdigit() else f"{name}=") + _text(value, _label))
         if is_operand or any(other.arguments.get(name) != value for other in alike):
             essentials.append(parts[-1])
-    essentials += ["…"] * (len(essentials) < len(parts))
+    if len(essentials) < len(parts):
+        essentials.append("…")
     result = f" → {op.makes[0].value.type}" if len(op.makes) == 1 else ""
     is_same_type = all([e.value.type for e in other.makes] == [e.value.type for e in op.makes] for other in alike)
     call = "  " * op.depth + op.kind
-    text, brief = f"{call}({', '.join(parts)}){result}", f"{call}({', '.join(essentials)}){result * (not is_same_type)}"
+    text = f"{call}({', '.join(parts)}){result}"
+    brief = f"{call}({', '.join(essentials)}){'' if is_same_type else result}"
     return Line(sign, op.kind, op.module, text, brief)

@@ -15,6 +15,7 @@ RETURN = "return"
 _WEIGHT_NAMES = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 # What torch records for the nodes that its own passes add.
 _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
+_BY_KEYWORD = 2  # how the file marks a keyword argument
 _INFIX = {"Add": " + ", "Mul": "*", "Pow": "**", "FloorDiv": "//"}
 
 
@@ -26,6 +27,8 @@ class Edge:
     meta: Any  # None unless it is a tensor
     maker: Op | None = None
     outer: Edge | None = None  # what the caller passes, for the input of a subgraph
+    #: For the result of a region or a branch: what each of its subgraphs returns in that place.
+    inner: list[Edge] = field(default_factory=list)
 
     @property
     def value(self) -> Value:
@@ -44,14 +47,19 @@ class Edge:
 
 @dataclass(eq=False)
 class Op:
+    """One call in the graph or in a subgraph."""
+
     target: str
     module: str
     depth: int  # how many subgraphs it is inside
     arguments: dict[str, Any]  # edges and literals by name, or by position where the op has no schema
     makes: list[Edge] = field(default_factory=list)
+    outs: list[str] = field(default_factory=list)  # the arguments that it puts its results into
 
     def __post_init__(self) -> None:
         self.kind = op_kind(self.target)
+        #: As the table of traits names it.
+        self.name = ".".join(self.target.split(".")[2:4])
         self.reads = list(edges_in(list(self.arguments.values())))
 
     @property
@@ -60,6 +68,8 @@ class Op:
 
 
 class Listing:
+    """The ops of a program in the order in which they run, joined by edges."""
+
     def __init__(self, module: Any) -> None:
         graph, self.signature = module["graph"], module["signature"]
         #: Every op, with a subgraph's right after the op that runs it.
@@ -89,11 +99,14 @@ class Listing:
             arguments = {name: _decode(arg, graph, edges) for name, arg in given.items() if "as_graph" not in arg}
             op = Op(node["target"], _module(node["metadata"]), depth, arguments)
             op.makes = list(edges_in([_decode(output, graph, edges) for output in node["outputs"]]))
+            op.outs = _outs(node)
             for edge in op.makes:
                 edge.maker = op
             self.lines.append(op)
             for inner in (arg["as_graph"]["graph"] for arg in given.values() if "as_graph" in arg):
                 self._add(inner, _parameters(inner, op), depth + 1)
+                for edge, returned in zip(op.makes, self.lines[-1].reads, strict=False):
+                    edge.inner.append(returned)
         results = {str(position): _decode(arg, graph, edges) for position, arg in enumerate(graph["outputs"])}
         self.lines.append(Op(RETURN, "", depth, results))
 
@@ -112,6 +125,19 @@ def edges_in(argument: Any) -> Iterator[Edge]:
     elif isinstance(argument, list):
         for item in argument:
             yield from edges_in(item)
+
+
+def _outs(node: Any) -> list[str]:
+    """An `out` overload takes its destinations last, by keyword: one for each result."""
+    keywords = [
+        text(item["name"])
+        for item in node["inputs"]
+        if item.get("kind") == _BY_KEYWORD and item["arg"].keys() & {"as_tensor", "as_tensors"}
+    ]
+    if "out" in keywords:
+        return ["out"]
+    is_filled = node["target"].startswith("torch.ops.aten.") and len(keywords) >= len(node["outputs"]) > 1
+    return keywords[-len(node["outputs"]) :] if is_filled else []
 
 
 def _parameters(graph: Any, call: Op) -> dict[str, Edge]:

@@ -2,10 +2,12 @@
 
 import re
 
+from frostfold.common import op_traits
 from frostfold.inspection.listing import Op
 
+_KERNEL_PREFIXES = "|".join(re.escape(prefix) for table in op_traits.TABLES for prefix in table.kernel_prefixes.split())
 _DECORATION = re.compile(
-    r"^(mkldnn\.|mkl\.)?_*(native_|cudnn_|miopen_|mkldnn_|mkl_|unsafe_|safe_|fused_)*"
+    rf"^(_|native_|unsafe_|safe_|fused_|{_KERNEL_PREFIXES})*"
     r"|(_legit|_no_training|_functional|_no_update|_with_update|_with_indices|_impl_index|_pointwise|_copy)*_*$"
 )
 _SAME_OP = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "and": "bitwise_and", "or": "bitwise_or"}
@@ -51,9 +53,16 @@ def spellings(op: Op) -> set[str]:
     names = {op.kind, plain, _SAME_OP.get(plain, plain)}.union(*(group for group in _ALIASES if plain in group))
     if is_convolution(op.kind):
         dimensions = len(op.makes[0].example_shape) - 2
-        by_rank = f"conv{'_transpose' * is_transposed(op)}{dimensions}d"
+        by_rank = f"conv_transpose{dimensions}d" if is_transposed(op) else f"conv{dimensions}d"
         names |= {"convolution", by_rank if plain.startswith("convolution") else plain}
-    if op.kind.startswith("mkldnn."):
-        fused = (op.arguments.get(name) for name in ("attr", "binary_attr", "unary_attr"))
-        names.update({"swish": "silu"}.get(name, name) for name in fused if name and name != "none")
+    return names | _epilogues(op)
+
+
+def _epilogues(op: Op) -> set[str]:
+    """The ops that a library's kernel applies to its own result."""
+    names = set()
+    for table in op_traits.TABLES:
+        if op.name.startswith(f"{table.namespace}."):
+            fused = (op.arguments.get(argument) for argument in table.epilogue_arguments.split())
+            names |= {table.epilogue_names.get(name, name) for name in fused if name and name != "none"}
     return names

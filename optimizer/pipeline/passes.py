@@ -17,6 +17,7 @@ from frostfold.rewriting.passes import (
     identities,
     in_place,
     keep,
+    known_sizes,
     pin,
     regions,
     strides,
@@ -104,6 +105,7 @@ def _finish_target(c: Compilation) -> bool:
 NORMALIZE = (
     Pass("inline-regions", lambda c: regions.inline_regions(c.program, c.journal)),
     Pass("take-constant-branches", _take_constant_branches),
+    Pass("resolve-constant-sizes", lambda c: known_sizes.resolve_constant_sizes(c.program, c.journal, c.evaluator)),
     Pass("remove-identities", lambda c: identities.remove_identities(c.program, c.journal)),
     Pass("make-functional", lambda c: in_place.make_functional(c.program)),
     Pass("lift-constants", lambda c: control_flow.lift_constants(c.program, c.journal)),

@@ -105,7 +105,3 @@ class Planner:
         if self.options.inputs and not self.options.verify and not needs_calibration(self.options):
             warnings.append("--inputs was not used, since nothing was verified or calibrated.")
         return warnings
-
-
-def plan(original: Program, options: Options, journal: Journal) -> Plan:
-    return Planner(original, options).plan(journal)

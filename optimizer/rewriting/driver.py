@@ -13,6 +13,8 @@ _MOST_REWRITES_PER_NODE = 100
 
 
 class _Index:
+    """The rules to try at a node, by its op. The general ones are tried at every node."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.general = [rule for rule in rules if rule.roots is None]
         self.by_root: dict[Any, list[Rule]] = {}
@@ -36,7 +38,11 @@ def run_to_fixed_point(rewriter: Rewriter, rules: Sequence[Rule], *, at_rest: Se
         if not candidates or node._erased or not rewriter.effects.is_stable(node) or not node.users:
             return []
         rewriter.sure_dtypes.add(node)  # a rewrite before it may have settled its dtype
-        for rule in index.general if node in rewriter.constants else candidates:
+        if node in rewriter.constants:
+            candidates = index.general  # it will fold, whatever its form is
+        for rule in candidates:
+            journal.forget_refusal(rule.name, node)
+        for rule in candidates:
             if (touched := rewriter.attempt(rule, node)) is not None:
                 return touched
         return []
@@ -53,4 +59,6 @@ def run_to_fixed_point(rewriter: Rewriter, rules: Sequence[Rule], *, at_rest: Se
             if len(journal.applied) > most:
                 names = sorted({entry.rule for entry in journal.applied[-10:]})
                 raise AssertionError(f"These rules undo each other: {', '.join(names)}")
+        if settled != len(journal.applied):
+            rewriter.review_layouts()
     return len(journal.applied) > start

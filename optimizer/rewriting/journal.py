@@ -1,6 +1,7 @@
 """The record of every rewrite that was applied or refused. Reports and the search for a faulty rewrite read it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from torch.fx import Node
@@ -15,38 +16,40 @@ LEFT_OUT = "the result failed verification"
 
 @dataclass
 class Journal:
+    """Decides which rewrites may happen, and records them. An edit asks `allows`, and is then made in `recording`."""
+
+    #: Rules that are turned off.
     skipped: Collection[str] = ()
     #: Single rewrites to leave out, as (rule, node name).
     left_out: Collection[tuple[str, str]] = ()
     #: Stop after this many rewrites.
     limit: int | None = None
-    _applied: list[Rewrite] = field(default_factory=list)
-    _scene: Snapshot | None = None
+    applied: list[Rewrite] = field(default_factory=list)
     _refused: dict[tuple[str, Node], tuple[str, str]] = field(default_factory=dict)
 
-    @property
-    def applied(self) -> list[Rewrite]:
-        """A rewrite is admitted before it is made, so its pictures are finished when the journal is next read."""
-        if self._scene:
-            removed = [node.name for node in self._scene.removed()]
-            self._applied[-1] = replace(self._applied[-1], removed=removed, scenes=self._scene.before_and_after())
-            self._scene = None
-        return self._applied
-
-    def admit(self, rule: str, node: Node, detail: str = "") -> bool:
-        """Ask for leave to apply a rewrite that is ready, and record it."""
+    def allows(self, rule: str, node: Node) -> bool:
         if rule in self.skipped or len(self.applied) == self.limit:
             return False
         if (rule, node.name) in self.left_out:
-            self.refuse(rule, node, Refusal(LEFT_OUT))
+            self.refuse(rule, node, Refusal(LEFT_OUT, "Pass real --inputs, in case the drawn ones are to blame."))
             return False
-        self.applied.append(_entry(rule, node, detail))
-        self._scene = Snapshot(node)
         return True
+
+    @contextmanager
+    def recording(self, rule: str, node: Node, detail: str = "", built: Collection[Node] = ()) -> Iterator[None]:
+        """Record the edit that is made inside. `built` are its new nodes, which nothing else reads yet."""
+        entry, snapshot = _entry(rule, node, detail), Snapshot(node, built)
+        yield
+        removed = [each.name for each in snapshot.removed()]
+        self.applied.append(replace(entry, removed=removed, scenes=snapshot.before_and_after()))
 
     def refuse(self, rule: str, node: Node, refusal: Refusal) -> None:
         if rule not in self.skipped:
             self._refused[rule, node] = (refusal.reason, refusal.cure)
+
+    def forget_refusal(self, rule: str, node: Node) -> None:
+        """Before a rule looks at a node again, so that no reason outlives its cause."""
+        self._refused.pop((rule, node), None)
 
     def refusals(self) -> list[Rewrite]:
         """Those whose node is still in the graph."""

@@ -1,4 +1,4 @@
-"""The one way to edit a graph. Rules look through it and build with it; it checks and commits what they return."""
+"""How rules edit a graph. They look through the rewriter and build with it; it checks and commits what they return."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -16,47 +16,82 @@ from frostfold.folding.evaluate import Evaluator
 from frostfold.folding.partition import weight_costs
 from frostfold.graph import marks
 from frostfold.graph.fakes import CANNOT_INFER
-from frostfold.graph.nodes import ancestors, aten, dtype, fake, inherit_origin, is_getitem, is_tensor, packet, shape
+from frostfold.graph.nodes import (
+    ancestors,
+    arguments,
+    aten,
+    dtype,
+    fake,
+    inherit_origin,
+    is_getitem,
+    is_tensor,
+    packet,
+    restore_order,
+    shape,
+)
 from frostfold.graph.program import Program
+from frostfold.report.advice import NO_CURE
 from frostfold.rewriting import safety
 from frostfold.rewriting.journal import Journal
+from frostfold.rewriting.layout_keeper import LayoutKeeper
 from frostfold.rewriting.rule import Refusal, Rule
+
+#: The rule that keeps a reader of a shape or dtype from standing in the way of others.
+SHAPE_ONLY = "shape-only"
+_RESHAPE_FOR = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
 
 
 class Rewriter:
-    """New nodes go in next to the root. Stable nodes are free to move, so the order is put right only at the end."""
+    """Holds a program's analyses, and keeps them true while rules are applied to it, one at a time.
+
+    The nodes that a rule builds are staged next to its root, and are dropped unless its replacement passes the checks
+    in `safety`. Stable nodes are free to move, so the order of the graph is put right only at the end.
+    """
 
     def __init__(self, program: Program, journal: Journal, evaluator: Evaluator, byte_limit: int, exact: bool) -> None:
         self.program, self.journal, self.exact = program, journal, exact
-        self.effects = Effects(program)
-        self.constants = Constants(program, self.effects)
-        self.sure_dtypes = SureDtypes(program)
-        #: Whether no node could tell if an explicit layout were lost on inputs with unusual strides.
-        self.layouts_are_free = not any(map(self.effects.needs_strides, program.graph.nodes))
         #: A place for a rule to index the graph. Entries may name nodes that are gone.
         self.index: dict[Hashable, Node] = {}
-        self._evaluator = evaluator
+        self.evaluator = evaluator
         self._costs, weight_bytes = weight_costs(program)
         self._room = max(byte_limit - weight_bytes, 0)
         self._root: Node = program.graph.output_node()
         self._staged: dict[Node, None] = {}
         self._limits: dict[Node, tuple[float, str]] = {}
-        #: Values whose strides follow those of an input, which the caller is free to choose.
-        self.callers_layouts = set(program.user_inputs)
-        self.steady_inputs = [
-            node for node in program.user_inputs if is_tensor(node) and node not in self.effects.volatile
-        ]
-        self._doubted: set[Node] = set()
-        for node in program.graph.nodes:
-            self._note(node)
-            # `view` is `reshape` that fails on some strides, and rewrites change strides.
-            if node.target in (aten.view.default, aten._unsafe_view.default) and self.effects.is_stable(node):
-                node.target, node.args, node.kwargs = aten.reshape.default, (*node.args, *node.kwargs.values()), {}
+        self._stand_ins: dict[Node, Node] = {}
+        self._analyze()
 
-    def _note(self, node: Node) -> None:
-        self.sure_dtypes.add(node)
-        if not self.callers_layouts.isdisjoint(node.all_input_nodes) and not layouts.ignores_input_layout(node):
-            self.callers_layouts.add(node)
+    def _analyze(self) -> None:
+        program = self.program
+        self.effects = Effects(program)
+        self.constants = Constants(program, self.effects)
+        self.sure_dtypes = SureDtypes(program)
+        #: The inputs from which a dynamic size can be read at any point.
+        self.steady_inputs = list(filter(is_tensor, program.user_inputs))
+        if any(map(ops.changes_metadata, program.graph.nodes)):
+            self.steady_inputs = [node for node in self.steady_inputs if node not in self.effects.volatile]
+        self._layouts = LayoutKeeper(self.effects, program.fakes, self.call)
+        for node in program.graph.nodes:
+            self.sure_dtypes.add(node)
+            # `view` is `reshape` that fails on some strides, and rewrites change strides.
+            if node.target in _RESHAPE_FOR and self.effects.is_stable(node):
+                node.target, node.args, node.kwargs = _RESHAPE_FOR[node.target], tuple(arguments(node).values()), {}
+        self.review_layouts()
+
+    def review_layouts(self) -> None:
+        """Find out again where layouts matter. In between, rewrites only add to that."""
+
+        def followers(node: Node) -> list[Node]:
+            return [user for user in node.users if not layouts.ignores_input_layout(user)]
+
+        #: Whether no node could tell if an explicit layout were lost on inputs with unusual strides.
+        self.layouts_are_free = not any(map(self.effects.needs_strides, self.program.graph.nodes))
+        #: Values whose strides follow those of an input, which the caller is free to choose.
+        self.callers_layouts = set(ancestors(self.program.user_inputs, followers))
 
     # Looking
 
@@ -68,22 +103,26 @@ class Rewriter:
         """The same, but also None if more than one node reads the result."""
         return self.op(node) if isinstance(node, Node) and len(node.users) == 1 else None
 
+    def readers(self, node: Node) -> list[Node]:
+        """The users that read the node's elements. A rule that removes the node gives the others a `stand_in`."""
+        return list(node.users) if SHAPE_ONLY in self.journal.skipped else ops.readers(node)
+
     def is_constant(self, argument: Any) -> bool:
         return argument in self.constants if isinstance(argument, Node) else True
 
     def value(self, node: Node) -> torch.Tensor | None:
         """A constant's value, to decide by. None if it varies, or comes from weights that may be replaced later."""
-        return self._evaluator.value(node) if self.constants.is_final(node) else None
+        return self.evaluator.value(node) if self.constants.is_final(node) else None
 
-    def require_within(self, node: Node, limit: float, reason: str) -> None:
+    def require_within(self, node: Node, limit: float, reason: str, cure: str = NO_CURE) -> None:
         """Refuse the rewrite if a constant holds a NaN or a magnitude above `limit`.
 
         Where weights may be replaced, the constant graph checks this again each time that it runs.
         """
         if 0 not in shape(node):
-            for low, high in map(torch.aminmax, self._evaluator.blocks(node)):
+            for low, high in map(torch.aminmax, self.evaluator.blocks(node)):
                 if not -limit <= float(low) <= float(high) <= limit:
-                    raise Refusal(reason)
+                    raise Refusal(reason, cure)
             self._limits[node] = (limit, reason)
 
     def scalar(self, argument: Any) -> float | None:
@@ -107,7 +146,9 @@ class Rewriter:
         node.meta["val"] = value
         inherit_origin(node, self._root)
         self.constants.add(node)
-        self._note(node)
+        self.sure_dtypes.add(node)
+        if not self.callers_layouts.isdisjoint(node.all_input_nodes) and not layouts.ignores_input_layout(node):
+            self.callers_layouts.add(node)
         self._staged[node] = None
         return node
 
@@ -115,28 +156,31 @@ class Rewriter:
         """Like `call`, with arguments as `arguments()` gives them."""
         schema = op._schema.arguments
         positional = [parameter for parameter in schema if not parameter.kwarg_only]
-        while positional[-1].has_default_value() and given.get(positional[-1].name) in (
-            None,
-            positional[-1].default_value,
-        ):
+        while _is_default(positional[-1], given.get(positional[-1].name)):
             positional.pop()
         args = [given.get(parameter.name, parameter.default_value) for parameter in positional]
-        named = (parameter for parameter in schema if parameter.kwarg_only and parameter.name in given)
-        return self.call(op, *args, **{p.name: given[p.name] for p in named if given[p.name] != p.default_value})
+        keywords = (parameter for parameter in schema if parameter.kwarg_only and parameter.name in given)
+        kwargs = {each.name: given[each.name] for each in keywords if given[each.name] != each.default_value}
+        return self.call(op, *args, **kwargs)
+
+    def stand_in(self, old: Node, new: Node) -> None:
+        """If the rewrite is made, whatever reads only the shape, dtype or layout of `old` reads that of `new`."""
+        self._stand_ins[old] = new
 
     # Committing
 
     def attempt(self, rule: Rule, root: Node) -> list[Node] | None:
         """Apply one rule at one node. If that changes the graph, returns the nodes that deserve another look."""
-        self._root, self._staged, self._limits = root, {}, {}
+        self._root, self._staged, self._limits, self._stand_ins = root, {}, {}, {}
         try:
             proposal = rule.apply(self, root)
             if proposal is not None:
                 replacements = {root: proposal} if isinstance(proposal, Node) else proposal
-                growth = self._check(replacements)
-                if self.journal.admit(rule.name, root):
+                growth = self._check(rule, replacements)
+                if self.journal.allows(rule.name, root):
                     self._room -= growth
-                    return self._commit(replacements)
+                    with self.journal.recording(rule.name, root, built=self._staged):
+                        return self._commit(replacements)
         except Refusal as refusal:
             self.journal.refuse(rule.name, root, refusal)
         self._discard(keep=set())
@@ -156,11 +200,13 @@ class Rewriter:
         self._discard(keep=set(needed))
         return safety.growth(replacements.keys(), self._staged, self.constants, self._costs)
 
-    def _check(self, replacements: dict[Node, Node]) -> int:
+    def _check(self, rule: Rule, replacements: dict[Node, Node]) -> int:
         growth = self._growth(replacements)
         for old, new in replacements.items():
             safety.require_same_type(old, new)
             safety.require_same_sharing(old, new, self.effects.returned, self.constants, alone=len(replacements) == 1)
+            if not rule.exact:
+                safety.require_no_step_after(old, self.constants)
             if self.exact and not layouts.has_same_layout(fake(old), fake(new)):
                 raise Refusal("other strides could change the rounding of later ops", "Drop --exact.")
         if growth > self._room:
@@ -173,6 +219,9 @@ class Rewriter:
         for node, limit in self._limits.items():
             if not node._erased:
                 marks.MAGNITUDE_BOUND.set(node, min(limit, marks.MAGNITUDE_BOUND.get(node) or limit))
+        for old, new in self._stand_ins.items():
+            for user in [user for user in old.users if ops.reads_only_metadata(user, old)]:
+                user.replace_input_with(old, new)
         touched = list(self._staged)
         for old, new in replacements.items():
             users = [user for user in old.users if user not in self._staged]
@@ -186,16 +235,26 @@ class Rewriter:
             if new in self.constants and old not in self.constants:
                 self._spread_constness(users)
         for old, new in replacements.items():
-            self._spread_layout(new, fake(old), [user for user in touched if user not in self._staged])
+            self._layouts.spread(new, fake(old), [user for user in touched if user not in self._staged])
         for old in replacements:
             self.erase_if_unused(old)
         return touched
 
     def erase_dead_code(self, name: str) -> None:
+        """Remove the ops that nothing reads, as the rule `name`."""
+        held_others_back = False
         for node in reversed(self.program.graph.nodes):
-            is_dead = not node.users and self.effects.is_removable(node)
-            if is_dead and (is_getitem(node) or self.journal.admit(name, node)):
+            if node.users or not self.effects.is_removable(node):
+                continue
+            if is_getitem(node):
                 self.program.graph.erase_node(node)
+            elif self.journal.allows(name, node):
+                held_others_back |= not self.effects.is_stable(node)
+                with self.journal.recording(name, node):
+                    self.program.graph.erase_node(node)
+        if held_others_back:
+            restore_order(self.program.graph)
+            self._analyze()
 
     def erase_if_unused(self, node: Node) -> None:
         pending = [node]
@@ -211,47 +270,9 @@ class Rewriter:
             node = pending.pop()
             if node not in self.constants:
                 self.constants.add(node)
-                pending += node.users if node in self.constants else ()
+                if node in self.constants:
+                    pending += node.users
 
-    def _spread_layout(self, start: Node, before: Any, readers: list[Node]) -> None:
-        """Carry new strides forward for as long as they matter, and restore the old ones for readers that mind.
 
-        Fake kernels do not always predict strides. Past one that may not, the old layout is restored regardless.
-        """
-        pending = [(start, before, readers, False)]
-        # A node is visited once for each path to it, and only the first visit sees what its readers expect.
-        expected = {start: before}
-        while pending:
-            node, before, readers, is_doubtful = pending.pop()
-            looks_same = layouts.has_same_layout(before, fake(node))
-            is_doubtful = is_doubtful or (looks_same and layouts.hints_at_other_format(before, fake(node)))
-            if looks_same and (not is_doubtful or node in self._doubted):
-                continue
-            if is_doubtful:
-                self._doubted.add(node)
-            particular = []
-            for reader in dict.fromkeys(reader for reader in readers if reader in node.users):
-                if self._needs_old_layout(reader, node, expected[node]):
-                    particular.append(reader)
-                elif self.effects.is_stable(reader) and not layouts.ignores_input_layout(reader):
-                    doubt = is_doubtful or not layouts.has_predictable_layout(reader)
-                    expected.setdefault(reader, fake(reader))
-                    pending.append((reader, fake(reader), list(reader.users), doubt))
-                    reader.meta["val"] = self.program.fakes.infer(reader.target, reader.args, reader.kwargs)
-            if particular:
-                restored = layouts.restride(self.call, node, expected[node])
-                if node in self.effects.returned:
-                    self.effects.returned.update(ops.storage_of(restored))
-                for reader in particular:
-                    reader.replace_input_with(node, restored)
-
-    def _needs_old_layout(self, reader: Node, node: Node, before: Any) -> bool:
-        if not isinstance(before, torch.Tensor):
-            return False
-        reaches_caller = reader.op == "output" or (
-            reader in self.effects.returned and node in ops.aliased_inputs(reader)
-        )
-        if self.effects.needs_strides(reader) or ops.loses_precision_by_layout(reader):
-            return True
-        # A returned view of an input or of state must stay one.
-        return reaches_caller and layouts.is_dense(before) and ops.view_base(node).op != "placeholder"
+def _is_default(parameter: Any, value: Any) -> bool:
+    return bool(parameter.has_default_value() and value in (None, parameter.default_value))

@@ -30,6 +30,8 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Rule:
+    """A function that looks at one stable node and proposes what should take its place. It never edits the graph."""
+
     name: str
     #: The ops, without overloads, that the rule starts from. None stands for every op, and constant nodes too.
     roots: frozenset[Any] | None

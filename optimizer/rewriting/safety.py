@@ -7,11 +7,14 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.constants import Constants
+from frostfold.analysis.steps import step_after
 from frostfold.folding.partition import free_base, is_free_view
 from frostfold.graph import marks
 from frostfold.graph.fakes import argument_key
 from frostfold.graph.nodes import ancestors, byte_size, dtype, fake, is_tensor, results, shape
+from frostfold.report.advice import NO_CURE
 from frostfold.rewriting.rule import Refusal
+from frostfold.rewriting.snapshots import kind_of
 
 
 def require_same_type(old: Node, new: Node) -> None:
@@ -20,7 +23,16 @@ def require_same_type(old: Node, new: Node) -> None:
     else:
         same = argument_key(fake(old)) == argument_key(fake(new))
     if not same:
-        raise Refusal("the result would have another shape or dtype")
+        raise Refusal("the result would have another shape or dtype", NO_CURE)
+
+
+def require_no_step_after(old: Node, constants: Constants) -> None:
+    """For a rewrite that rounds differently."""
+    if step := step_after(old, constants):
+        raise Refusal(
+            f"other rounding here could move the result of the {kind_of(step)} after it by a whole step",
+            "It would go if that step were taken outside the exported program.",
+        )
 
 
 def require_same_sharing(old: Node, new: Node, returned: set[Node], constants: Constants, *, alone: bool) -> None:
@@ -61,11 +73,14 @@ def growth(
     lost: Counter[Node] = Counter()
     leaving = list(replaced)
     while leaving:
-        for source in leaving.pop().all_input_nodes:
+        reader = leaving.pop()
+        for source in reader.all_input_nodes:
+            if ops.reads_only_metadata(reader, source):
+                continue
             lost[source] += 1
             if source in constants:
                 released.add(free_base(source))
-            elif lost[source] == len(source.users) and source not in gone:
+            elif lost[source] == len(ops.readers(source)) and source not in gone:
                 gone.add(source)
                 leaving.append(source)
 

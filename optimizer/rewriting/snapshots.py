@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from graphlib import TopologicalSorter
-from itertools import filterfalse
 from typing import Any
 
 from torch._ops import OpOverload
@@ -32,21 +31,19 @@ def shape_of(node: Node) -> str:
 
 
 class Snapshot:
-    """Made when a rewrite's new nodes are built, and nothing reads them yet."""
+    """The neighbourhood of a rewrite's root, noted just before the edit and compared with the graph just after it."""
 
-    def __init__(self, root: Node) -> None:
-        self._root = root
-        self._built: set[Node] = set()
-        node = root.prev
-        while node.op == "call_function" and self._built.issuperset(node.users):
-            self._built.add(node)
-            node = node.prev
+    def __init__(self, root: Node, built: Collection[Node]) -> None:
+        self._root, self._built = root, set(built)
         # Erasing a node clears its arguments, so they are noted now.
         self._inputs = {node: node.all_input_nodes for node in _nearest([root], self._neighbours, _MOST_NOTED)}
 
     def _neighbours(self, node: Node) -> list[Node]:
         users = node.users if len(node.users) <= _MOST_NEIGHBOURS else ()
         return [other for other in (*node.all_input_nodes[:_MOST_NOTED], *users) if other not in self._built]
+
+    def _only_built(self, nodes: list[Node]) -> list[Node]:
+        return [node for node in nodes if node in self._built]
 
     def removed(self) -> list[Node]:
         return [node for node in self._inputs if node._erased]
@@ -56,18 +53,17 @@ class Snapshot:
         gone = self.removed() or [self._root]
         rewired = [node for node in old if not node._erased and node.all_input_nodes != old[node]]
         readers = rewired[:_MOST_NEIGHBOURS]
-        fresh = [
-            source for node in readers for source in filterfalse(set(old[node]).__contains__, node.all_input_nodes)
-        ]
-        added = _nearest(
-            filter(self._built.__contains__, fresh),
-            lambda node: filter(self._built.__contains__, node.all_input_nodes),
-            _MOST_CHANGED,
-        )
+        fresh = [source for node in readers for source in _new_inputs(node, old[node])]
+        added = _nearest(self._only_built(fresh), lambda node: self._only_built(node.all_input_nodes), _MOST_CHANGED)
         before = _steps(gone[:_MOST_CHANGED], readers, old, lambda node: "removed" if node._erased else "kept")
         shown = [*added, *fresh] if readers else [node for node in (self._root, *old[self._root]) if not node._erased]
         new = {node: node.all_input_nodes if node in added or node in readers else [] for node in (*shown, *readers)}
         return before, _steps(shown, readers, new, lambda node: "added" if node in self._built else "kept")
+
+
+def _new_inputs(node: Node, before: list[Node]) -> list[Node]:
+    known = set(before)
+    return [source for source in node.all_input_nodes if source not in known]
 
 
 def _nearest(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], most: int) -> list[Node]:
@@ -76,7 +72,8 @@ def _nearest(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]
     for node in found:
         if len(found) >= most:
             break
-        found += (fresh := [other for other in neighbours(node) if other not in seen])
+        fresh = [other for other in neighbours(node) if other not in seen]
+        found += fresh
         seen.update(fresh)
     return found[:most]
 
@@ -86,7 +83,7 @@ def _steps(
 ) -> tuple[Step, ...]:
     """The core with its inputs, and the readers without their other inputs."""
     members = set(core)
-    edges = {node: list(filter(members.__contains__, inputs[node])) for node in readers}
+    edges = {node: [source for source in inputs[node] if source in members] for node in readers}
     edges |= {node: inputs[node][:_MOST_NEIGHBOURS] for node in core if node not in edges}
     positions = {node: position for position, node in enumerate(TopologicalSorter(edges).static_order())}
     return tuple(

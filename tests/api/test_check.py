@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
 import frostfold
+from frostfold.files.provenance import Provenance
 from tests.support import Model, batch_norm, conv, cube, randn, save
 
 
@@ -66,5 +69,23 @@ def test_limits_are_inclusive_and_count_external_weights(tmp_path):
 def test_forbid_knows_aliases(tmp_path, decomposed):
     model = Model(lambda m, x: nn.functional.dropout2d(torch.concat([x, x]).clip(0, 1)) * x.sum().item())
     path = save(tmp_path, model, cube(), decomposed=decomposed)
-    for name in ("cat", "clamp", "item", *["dropout"] * (not decomposed)):
+    for name in ("cat", "clamp", "item") if decomposed else ("cat", "clamp", "item", "dropout"):
         assert not frostfold.check(path, forbid=[name]).passed
+
+
+def test_frozen_passes_large_folded_values_that_turn_out_equal(tmp_path):
+    model = Model(lambda m, x: (x * m.a.repeat(5000)).sin() * m.b.repeat(10_000), a=torch.ones(4), b=torch.ones(2))
+    report = frostfold.optimize(save(tmp_path, model, randn(20_000)), tmp_path / "out.pt2").report
+    assert len(report.folded) == 2
+    assert frostfold.check(tmp_path / "out.pt2", frozen=True)
+
+
+@pytest.mark.parametrize("recorded", [None, ["fold-affine"], ["fold-affine", "batch-norm-to-affine"]])
+def test_frozen_holds_a_file_only_to_the_rules_that_its_writer_knew(tmp_path, monkeypatch, recorded):
+    model = Model(lambda m, x: m.norm(m.conv(x).relu()), conv=conv(), norm=batch_norm())
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Provenance, "to_json", lambda self, stored=Provenance.to_json: stored(replace(self, rules=recorded))
+        )
+        frostfold.optimize(save(tmp_path, model, cube()), tmp_path / "out.pt2", skip="batch-norm-to-affine")
+    assert frostfold.check(tmp_path / "out.pt2", frozen=True).passed == ("batch-norm-to-affine" not in (recorded or []))

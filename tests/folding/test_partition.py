@@ -128,3 +128,19 @@ def test_the_evaluator_frees_values_as_it_goes():
             node.target = watched(node.target)
     Evaluator(program.tensors, torch.device("cpu")).value(wanted)
     assert alive == [0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (lambda m, x: x * m.w.broadcast_to(2, 4), "view"),
+        (lambda m, x: x * torch.broadcast_tensors(m.w, torch.ones(2, 1))[0], "view"),
+        (lambda m, x: x * m.w.as_strided((4,), (1,)), "storage read"),
+        (lambda m, x: (x * m.w.exp(), m.w), "returned"),
+        (lambda m, x: x * m.w.add_(1), "mutated"),
+        (lambda m, x: x * x.sum().item(), None),
+    ],
+)
+def test_the_reason_is_the_true_one(body, reason):
+    report = frostfold.preview(export(Model(body, w=randn(4)), randn(2, 4)), max_growth="1GB")
+    assert {node.reason for node in report.unfolded} == {reason} - {None}

@@ -10,15 +10,19 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.graph.nodes import arguments, aten, dtype, fake, is_tensor, packet, rank, shape
+from frostfold.report.advice import CAST_THE_INPUT
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import FLOATS
 from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rule import Refusal
 
 AFFINES = ops.named("add sub rsub mul div true_divide neg batch_norm")
 
 
 @dataclass(frozen=True)
 class Affine:
+    """An op that scales and shifts one varying value, `input`, and keeps its shape and dtype."""
+
     node: Node
     input: Node
     #: The axes along which the scale or shift varies.
@@ -27,6 +31,11 @@ class Affine:
     @property
     def shifts(self) -> bool:
         return packet(self.node) in (aten.add, aten.sub, aten.rsub, aten.batch_norm)
+
+    def require_no_conversion(self, g: Rewriter) -> None:
+        """Before it is merged into what follows: `x / 255` is also what makes floats of a uint8 image."""
+        if not g.sure_dtypes.follows(self.node, self.input):
+            raise Refusal("it would also convert an input of another dtype than the example's", CAST_THE_INPUT)
 
     def vectors(self, g: Rewriter, channels: int) -> tuple[Node | None, Node | None]:
         """The scale and shift for each channel, in at least fp32. None for a scale of one or a shift of zero."""
@@ -45,7 +54,8 @@ class Affine:
             return vector(-1), None
         if op is aten.batch_norm:
             scale = g.call(aten.rsqrt.default, g.call(aten.add.Tensor, vector(given["running_var"]), given["eps"]))
-            scale = build.multiply(g, scale, given["weight"] and vector(given["weight"]))
+            if given["weight"] is not None:
+                scale = build.multiply(g, scale, vector(given["weight"]))
             centre = build.multiply(g, vector(given["running_mean"]), scale)
             if given["bias"] is None:
                 return scale, g.call(aten.neg.default, centre)
@@ -69,8 +79,9 @@ def read_affine(g: Rewriter, node: Any) -> Affine | None:
         return None
     given = arguments(node)
     varying = [value for value in given.values() if not g.is_constant(value)]
-    if len(varying) != 1 or not is_tensor(source := varying[0]) or given.get("rounding_mode"):
+    if len(varying) != 1 or not is_tensor(varying[0]) or given.get("rounding_mode"):
         return None
+    source = varying[0]
     if shape(source) != shape(node) or dtype(source) != dtype(node):
         return None
     if op is aten.batch_norm:

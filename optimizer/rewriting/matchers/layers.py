@@ -25,6 +25,11 @@ _LARGEST_SHIFT = {torch.float64: 1e6, torch.float32: 100.0, torch.float16: 8.0, 
 
 @dataclass(frozen=True)
 class Layer:
+    """A linear layer, conv or transposed conv whose weight and bias are constant and have the dtype of its input.
+
+    A rule changes fields with `dataclasses.replace`, and `build` then makes the op.
+    """
+
     node: Node
     input: Node
     weight: Node
@@ -83,8 +88,9 @@ class Layer:
         reason = "the shift is so large that applying it later would lose precision"
         terms = self.scale_weight(g, shift, outputs=False)
         spread = g.call(aten.linalg_vector_norm.default, terms, 2, list(range(1, rank(terms))))
+        cure = "Subtract the offset before the exported program."
         for constant in (shift, spread):
-            g.require_within(constant, _LARGEST_SHIFT[dtype(self.node)], reason)
+            g.require_within(constant, _LARGEST_SHIFT[dtype(self.node)], reason, cure)
 
     def build(self, g: Rewriter, *, checked: bool = True) -> Node:
         """The op, with these fields. A weight and bias that were computed in a wider dtype are rounded here.
@@ -93,8 +99,9 @@ class Layer:
         """
         given, geometry = arguments(self.node), self.geometry
         for name, value in (("weight", self.weight), ("bias", self.bias)):
-            is_new = checked and value is not None and value is not given[name]
-            given[name] = narrow(g, value, dtype(self.node)) if is_new and value else value
+            if checked and value is not None and value is not given[name]:
+                value = narrow(g, value, dtype(self.node))
+            given[name] = value
         given["input"] = self.input
         op: Any = self.node.target
         if geometry != _geometry(self.node, shape(arguments(self.node)["weight"])[2:]):
@@ -108,14 +115,16 @@ def narrow(g: Rewriter, wide: Node, to: torch.dtype) -> Node:
     if wide in g.program.tensors:
         return build.cast(g, wide, to)
     limits, name = torch.finfo(to), str(to).removeprefix("torch.")
-    g.require_within(wide, limits.max, f"the folded weight is not finite in {name}")
+    # bf16 has the range of fp32, so only fp16 can overflow on weights that are sound.
+    cure = "Export the model in float32." if to == torch.float16 else "Look for a NaN, an infinity or a zero divisor."
+    g.require_within(wide, limits.max, f"the folded weight is not finite in {name}", cure)
     if limits.tiny > _NEGLIGIBLE and rank(wide) > 1:
         if (value := g.value(wide)) is None:
-            raise Refusal(f"other weights could fold to values too small for {name}")
+            raise Refusal(f"other weights could fold to values too small for {name}", cure)
         others = ((axis, *range(2, value.dim())) for axis in (0, 1))
         largest = torch.cat([torch.maximum(value.amax(axes), -value.amin(axes)) for axes in others])  # of each channel
         if bool(((largest < limits.tiny) & (largest > _NEGLIGIBLE)).any()):
-            raise Refusal(f"the folded weight is too small for {name}", "Export the model in a wider dtype.")
+            raise Refusal(f"the folded weight is too small for {name}", cure)
     return build.cast(g, wide, to)
 
 
@@ -142,7 +151,7 @@ def _geometry(node: Node, kernel: tuple[int, ...]) -> Geometry:
 
     def each(name: str) -> tuple[int, ...]:
         values = given.get(name) or [0]
-        return tuple(values) * (len(kernel) if len(values) == 1 else 1)
+        return tuple(values) * len(kernel) if len(values) == 1 else tuple(values)
 
     padding: tuple[int, ...] | None
     if given["padding"] == "same":

@@ -17,8 +17,9 @@ Triangle = torch.Tensor
 
 _FILLED = {aten.ones: 1, aten.new_ones: 1, aten.ones_like: 1, aten.zeros: 0, aten.new_zeros: 0, aten.zeros_like: 0}
 _FILLED_WITH_ARGUMENT = ops.named("full new_full full_like")
-_ELEMENTWISE = ops.named(
-    "eq ne logical_not bitwise_not to _to_copy masked_fill where mul rsub __and__ bitwise_and logical_and"
+# The ops that masks are made with. They are run on the two values of a triangle.
+_MASK_OPS = ops.named(
+    "eq ne logical_not bitwise_not to _to_copy type_as masked_fill where mul rsub __and__ bitwise_and logical_and"
 )
 _COMPARISONS = {aten.le: operator.le, aten.lt: operator.lt, aten.ge: operator.ge, aten.gt: operator.gt}
 _DEEPEST = 12
@@ -39,7 +40,7 @@ def triangle(g: Rewriter, node: Node, depth: int = 0) -> Triangle | None:
         return None if isinstance(value, Node) else torch.full((2,), value, dtype=dtype(node))
     if op in _COMPARISONS:
         return _compared_positions(g, node)
-    if op in _ELEMENTWISE:
+    if op in _MASK_OPS:
         return _elementwise(g, node, depth)
     if op not in (aten.tril, aten.triu, aten.slice, aten.expand, aten.unsqueeze, aten.reshape):
         return None
@@ -47,8 +48,8 @@ def triangle(g: Rewriter, node: Node, depth: int = 0) -> Triangle | None:
     if inner is None:
         return None
     if op in (aten.tril, aten.triu):
-        kept = torch.tensor([op is aten.tril, op is aten.triu])
-        return inner.masked_fill(~kept, 0) if given["diagonal"] == int(op is aten.triu) else None
+        zeroed, diagonal = ([False, True], 0) if op is aten.tril else ([True, False], 1)
+        return inner.masked_fill(torch.tensor(zeroed), 0) if given["diagonal"] == diagonal else None
     keeps_corner = op is aten.slice and given["start"] in (None, 0) and given["step"] == 1
     return inner if keeps_corner or is_uniform(inner) or shape(node)[-2:] == shape(operand(node))[-2:] else None
 
@@ -69,6 +70,9 @@ def _of_value(value: torch.Tensor) -> Triangle | None:
 def _elementwise(g: Rewriter, node: Node, depth: int) -> Triangle | None:
     values = {}
     for source in node.all_input_nodes:
+        if ops.reads_only_metadata(node, source):
+            values[source] = torch.empty(2, dtype=dtype(source))
+            continue
         inner = triangle(g, source, depth + 1)
         if inner is None or not (is_uniform(inner) or shape(source)[-2:] == shape(node)[-2:]):
             return None
@@ -106,7 +110,10 @@ def _positions(g: Rewriter, value: Any, within: tuple[Any, ...]) -> Counter[int]
         found, other = (_positions(g, term, shape(value)) for term in value.args[:2])
         if found is None or other is None:
             return None
-        (found.update if op is aten.add else found.subtract)(other)
+        if op is aten.add:
+            found.update(other)
+        else:
+            found.subtract(other)
     elif is_reshape(g, value) and (inner := _positions(g, operand(value), shape(operand(value)))) is not None:
         before, found = shape(operand(value)), Counter({0: inner.pop(0, 0)})
         for axis, factor in inner.items():
@@ -114,6 +121,6 @@ def _positions(g: Rewriter, value: Any, within: tuple[Any, ...]) -> Counter[int]
                 return None
             found[moved - rank(value)] = factor
     # An index of size one is not that of the dimension that it is broadcast along.
-    return (
-        found if found is not None and all(not axis or shape(value)[axis] == within[axis] for axis in found) else None
-    )
+    if found is None or any(axis and shape(value)[axis] != within[axis] for axis in found):
+        return None
+    return found

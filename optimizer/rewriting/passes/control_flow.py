@@ -45,17 +45,20 @@ def _calls(program: Program) -> list[Node]:
 
 def take_constant_branches(program: Program, journal: Journal, evaluator: Evaluator) -> bool:
     calls = [call for call in _calls(program) if call.target is _COND and not has_data_dependent_size(call)]
-    constants = Constants(program, Effects(program)) if calls else None
+    if not calls:
+        return False
+    constants = Constants(program, Effects(program))
     changed = False
     for call in calls:
         predicate: Any = call.args[0]
         if isinstance(predicate, Node):
-            if constants is None or not constants.is_final(predicate) or not is_tensor(predicate):
+            if not constants.is_final(predicate) or not is_tensor(predicate):
                 continue
             predicate = evaluator.value(predicate)
         branch = subgraph(operand(call, 1 if predicate else 2))
-        if can_inline(call, branch) and journal.admit(BRANCH, call):
-            inline(call, branch, call.args[3])  # type: ignore[arg-type]
+        if can_inline(call, branch) and journal.allows(BRANCH, call):
+            with journal.recording(BRANCH, call):
+                inline(call, branch, call.args[3])  # type: ignore[arg-type]
             changed = True
     return changed
 
@@ -81,6 +84,7 @@ def _trailing_inputs(body: GraphModule, count: int) -> list[Node]:
 
 
 def _as_program(parent: Program, body: GraphModule, constant_inputs: set[Node]) -> Program:
+    """The body as a program of its own, whose weights are `constant_inputs`, for the analyses to read."""
     inputs = {
         node: InputSpec(
             InputKind.PARAMETER if node in constant_inputs else InputKind.USER_INPUT, TensorArgument(""), ""
@@ -92,7 +96,7 @@ def _as_program(parent: Program, body: GraphModule, constant_inputs: set[Node]) 
 
 
 def _lift(program: Program, call: Node, body: GraphModule, constants: Constants, journal: Journal) -> None:
-    position, operands = _operands(call)
+    _, operands = _operands(call)
     outer = dict(zip(_trailing_inputs(body, len(operands)), operands, strict=True))
     fixed = {inner for inner, source in outer.items() if is_tensor(source) and source in constants}
     scope = _as_program(program, body, fixed)
@@ -103,12 +107,18 @@ def _lift(program: Program, call: Node, body: GraphModule, constants: Constants,
     read = (source for node in body.graph.nodes if node not in inside for source in node.all_input_nodes)
     bases = dict.fromkeys(free_base(source) for source in read if source in inside)
     lifted = [base for base in bases if base.op == "call_function" and is_tensor(base)]
-    if not lifted or not journal.admit(LIFT, call):
-        return
+    if lifted and journal.allows(LIFT, call):
+        with journal.recording(LIFT, call):
+            _move_out(call, body, lifted, outer, constants)
+
+
+def _move_out(call: Node, body: GraphModule, lifted: list[Node], outer: dict[Node, Any], constants: Constants) -> None:
+    """Compute `lifted` before the call, and pass them in. `outer` has what the call passes for each input of `body`."""
+    position, operands = _operands(call)
     moved = [node for node in ancestors(lifted) if node not in outer]
-    with program.graph.inserting_before(call):
+    with call.graph.inserting_before(call):
         for node in moved:
-            outer[node] = program.graph.node_copy(node, outer.__getitem__)
+            outer[node] = call.graph.node_copy(node, outer.__getitem__)
             constants.add(outer[node])
     for node in lifted:
         operands.append(outer[node])

@@ -1,9 +1,6 @@
 """Constants that are equal bit for bit become one."""
 
-import zlib
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -11,11 +8,12 @@ from torch.fx import Node
 
 from frostfold.analysis.constants import Constants
 from frostfold.analysis.effects import Effects
+from frostfold.common.grouping import duplicates
 from frostfold.folding.evaluate import SMALL
 from frostfold.graph.fakes import argument_key
 from frostfold.graph.nodes import byte_size, device_override, fake, is_tensor, restore_order
 from frostfold.graph.program import Program
-from frostfold.graph.tensors import compact, raw_bytes
+from frostfold.graph.tensors import bits, checksum, same_bits, ties
 from frostfold.rewriting.journal import Journal
 from frostfold.rewriting.rewriter import Rewriter
 
@@ -23,25 +21,17 @@ NAME = "pool-constants"
 _SAMPLE_BYTES = 256
 
 
-def _grouped(nodes: Iterable[Node], key: Callable[[Node], Hashable]) -> list[list[Node]]:
-    groups = defaultdict(list)
-    for node in nodes:
-        groups[key(node)].append(node)
-    return [group for group in groups.values() if len(group) > 1]
-
-
 def _merge(duplicate: Node, original: Node, journal: Journal) -> bool:
-    admitted = journal.admit(NAME, duplicate, f"equal to {original.name}")
-    if admitted:
+    if not journal.allows(NAME, duplicate):
+        return False
+    with journal.recording(NAME, duplicate, f"equal to {original.name}"):
         duplicate.replace_all_uses_with(original)
-    return admitted
+    return True
 
 
 def pool_tied_weights(program: Program, journal: Journal) -> None:
     """Two names for the same memory. This comes first, so that rules see which weights are shared."""
-    groups = _grouped(
-        program.tensors, lambda node: (program.tensors[node].data_ptr(), argument_key(program.tensors[node]))
-    )
+    groups = ties(program.tensors)
     if not groups:
         return
     constants = Constants(program, Effects(program))
@@ -65,30 +55,22 @@ def pool_equal_values(g: Rewriter) -> bool:
             return False
         return fake(node).layout == torch.strided and (node.op == "placeholder" or byte_size(node) <= SMALL)
 
-    def bits(node: Node) -> Tensor:
-        value: Any = program.tensors[node] if node.op == "placeholder" else g.value(node)
-        return raw_bytes(compact(value))
+    def value(node: Node) -> Tensor:
+        return program.tensors[node] if node.op == "placeholder" else g.evaluator.value(node)
+
+    def type_of(node: Node) -> Hashable:
+        return argument_key(fake(node)), device_override(node)
 
     def ends(node: Node) -> bytes:
-        data = bits(node)
+        data = bits(value(node))
         return data[:_SAMPLE_BYTES].numpy().tobytes() + data[-_SAMPLE_BYTES:].numpy().tobytes()
 
-    def checksum(node: Node) -> int:
-        return zlib.crc32(bits(node).numpy().data)
-
-    merged = []
-    for shaped_alike in _grouped(
-        filter(is_candidate, program.graph.nodes), lambda node: (argument_key(fake(node)), device_override(node))
-    ):
-        for alike in (group for ends_alike in _grouped(shaped_alike, ends) for group in _grouped(ends_alike, checksum)):
-            distinct: list[Node] = []
-            # Graph order is dependency order, so no node is replaced by one that is computed from it.
-            for node in alike:
-                twin = next((other for other in distinct if torch.equal(bits(other), bits(node))), None)
-                if twin is None:
-                    distinct.append(node)
-                elif _merge(node, twin, g.journal):
-                    merged.append(node)
+    groups = [list(filter(is_candidate, program.graph.nodes))]
+    for key in (type_of, ends, lambda node: checksum(value(node))):
+        groups = [alike for group in groups for alike in duplicates(group, key)]
+    # Graph order is dependency order, so no node is replaced by one that is computed from it.
+    pairs = [(node, first) for first, *others in groups for node in others if same_bits(value(first), value(node))]
+    merged = [node for node, first in pairs if _merge(node, first, g.journal)]
     for node in merged:
         g.erase_if_unused(node)
     return bool(merged)

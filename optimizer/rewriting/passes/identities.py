@@ -1,5 +1,7 @@
 """Removes ops that return their own input, and checks that cannot fail. Safe even on values that are written."""
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -24,6 +26,7 @@ from frostfold.rewriting.journal import Journal
 
 DROPOUT, IDENTITY, ASSERT = "eval-dropout", "no-op", "true-assert"
 _RELABELS = ops.named("alias detach detach_")
+_RANGE_CHECKS = ops.named("sym_constrain_range sym_constrain_range_for_size")
 
 
 def remove_identities(program: Program, journal: Journal) -> None:
@@ -51,7 +54,10 @@ def remove_identities(program: Program, journal: Journal) -> None:
             if was_sure and _holds(node):
                 _erase(node, ASSERT, journal)
         elif packet(node) is aten._assert_scalar:
-            if expression(fake(operand(node)) if node.all_input_nodes else node.args[0]) == True:  # noqa: E712
+            if _is_always_true(node.args[0]):
+                _erase(node, ASSERT, journal)
+        elif packet(node) in _RANGE_CHECKS:
+            if not node.all_input_nodes and _is_in_range(arguments(node)):
                 _erase(node, ASSERT, journal)
         elif packet(node) in ops.DROPOUTS and not ops.is_random(node):
             _bypass(node, DROPOUT, journal)
@@ -60,8 +66,9 @@ def remove_identities(program: Program, journal: Journal) -> None:
 
 
 def _erase(node: Node, name: str, journal: Journal) -> None:
-    if not node.users and journal.admit(name, node):
-        node.graph.erase_node(node)
+    if not node.users and journal.allows(name, node):
+        with journal.recording(name, node):
+            node.graph.erase_node(node)
 
 
 def _bypass(node: Node, name: str, journal: Journal) -> None:
@@ -70,9 +77,20 @@ def _bypass(node: Node, name: str, journal: Journal) -> None:
     merges_outputs = node.graph.output_node() in node.users and (
         source.op == "placeholder" or source in results(node.graph)
     )
-    if not merges_outputs and journal.admit(name, node):
-        node.replace_all_uses_with(source)
-        node.graph.erase_node(node)
+    if not merges_outputs and journal.allows(name, node):
+        with journal.recording(name, node):
+            node.replace_all_uses_with(source)
+            node.graph.erase_node(node)
+
+
+def _is_always_true(condition: Any) -> bool:
+    value = expression(fake(condition)) if isinstance(condition, Node) else condition
+    return bool(value == True)  # noqa: E712 (sympy's own true is no bool, and an open condition has no truth value)
+
+
+def _is_in_range(given: dict[str, Any]) -> bool:
+    size, low, high = given["size"], given["min"] or 0, given["max"]
+    return bool(low <= size and (high is None or size <= high))
 
 
 def _holds(check: Node) -> bool:

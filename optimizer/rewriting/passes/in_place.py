@@ -1,86 +1,76 @@
 """In-place ops on temporaries become functional for the rules, and in-place again afterwards."""
 
-from functools import cache
-from typing import Any
-
-import torch
 from torch._ops import OpOverload
+from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.analysis.effects import Effects, has_data_dependent_size, is_kept, under_mode_switch
-from frostfold.analysis.liveness import can_overwrite, has_type_of, is_last_use
-from frostfold.analysis.shapes import doubtful_shapes
+from frostfold.analysis.dtypes import Certainty, SureDtypes
+from frostfold.analysis.effects import Effects
+from frostfold.analysis.liveness import can_overwrite, functional_twins, twin_of
+from frostfold.common.op_traits import Trait, has_trait
 from frostfold.graph import marks
-from frostfold.graph.nodes import (
-    aten,
-    is_getitem,
-    operand,
-)
+from frostfold.graph.nodes import aten, fake, inherit_origin, is_getitem, op_name, operand
 from frostfold.graph.program import Program
-
-_ELEMENTWISE = ops.named(
-    "masked_fill fill tril triu hardtanh hardswish hardsigmoid leaky_relu elu selu celu gelu silu mish relu6 "
-    "threshold clamp clip __and__ __or__ __xor__"
-)
-
-
-def _parameters(op: OpOverload) -> list[tuple[str, str]]:
-    return [(parameter.name, str(parameter.type)) for parameter in op._schema.arguments]
-
-
-@cache
-def _twin(op: OpOverload) -> Any:
-    """`add` for `add_` and `add_` for `add`, for elementwise ops."""
-    name = op.overloadpacket.__name__
-    if name.startswith("__"):
-        other = "__" + name[3:] if op._schema.is_mutable else "__i" + name[2:]
-    else:
-        other = name[:-1] if op._schema.is_mutable else name + "_"
-    family = getattr(aten, other, None) if op.namespace == "aten" else None
-    for twin in (getattr(family, overload) for overload in family.overloads()) if family else ():
-        functional = twin if op._schema.is_mutable else op
-        is_elementwise = torch.Tag.pointwise in functional.tags or functional.overloadpacket in _ELEMENTWISE
-        if is_elementwise and _parameters(twin) == _parameters(op) and twin._schema.is_mutable != op._schema.is_mutable:
-            return twin
-    return None
 
 
 def make_functional(program: Program) -> bool:
-    """`y = x.relu_()` is `y = x.relu()` if `x` is a temporary that nothing reads afterwards except as `y`."""
-    nodes = list(program.graph.nodes)
-    if any(ops.reads_storage(node) or ops.changes_metadata(node) for node in nodes):
+    """Returns whether any op changed."""
+    twins = functional_twins(program)
+    if not twins:
         return False
-    changed = False
-    position = {node: index for index, node in enumerate(nodes)}
-    untouchable = under_mode_switch(program.graph).union(doubtful_shapes(program))
-    for node in nodes:
-        op = node.target
-        if not isinstance(op, OpOverload) or not op._schema.is_mutable or is_kept(node) or node in untouchable:
+    dtypes, changed = SureDtypes(program), False
+    for node in program.graph.nodes:
+        dtypes.add(node)
+        if node not in twins:
             continue
-        if _twin(op) is None or ops.is_random(node) or not is_last_use(node, operand(node), position):
-            continue
-        if any(map(has_data_dependent_size, node.all_input_nodes)):
-            continue
-        if has_type_of(program.fakes.infer(_twin(op), node.args, node.kwargs), node):
-            node.target, changed = _twin(op), True
+        # On a caller's integers, an in-place op may raise where the functional one gives floats.
+        keeps_dtype = has_trait(op_name(twins[node]), Trait.DTYPE_OF_FIRST)
+        if keeps_dtype or dtypes.certainty(operand(node)) >= Certainty.FLOATING:
+            node.target, changed = twins[node], True
             marks.WAS_IN_PLACE.set(node, True)
     return changed
 
 
 def reuse_temporaries(program: Program, *, everywhere: bool) -> None:
     """Write into a temporary that is not read again: where the original did, or wherever possible."""
-    effects = Effects(program)
+    effects, dtypes = Effects(program), SureDtypes(program)
     position = {node: index for index, node in enumerate(program.graph.nodes)}
-    chosen = [
-        node
-        for node in position
-        if (everywhere or marks.WAS_IN_PLACE.is_on(node)) and effects.is_stable(node)
-        if isinstance(node.target, OpOverload) and _twin(node.target) and can_overwrite(node, operand(node), position)
-        # Autograd refuses a write to a piece of a split, if an input requires grad.
-        if not any(is_getitem(view) and ops.aliased_inputs(view) for view in ops.storage_of(operand(node)))
-        # An output must not be a window onto a larger tensor.
-        if node not in effects.returned or not ops.aliased_inputs(operand(node))
-    ]
+    chosen, promoted = [], []
+    for node in position:
+        dtypes.add(node)
+        was_in_place = marks.WAS_IN_PLACE.is_on(node)
+        if not (everywhere or was_in_place) or not effects.is_stable(node):
+            continue
+        if not isinstance(node.target, OpOverload) or twin_of(node.target) is None:
+            continue
+        if _can_reuse_operand(node, effects, position):
+            # An in-place op keeps the dtype of its first operand, where the functional one may promote it.
+            if was_in_place or dtypes.follows(node, operand(node)):
+                chosen.append(node)
+        elif was_in_place and not dtypes.follows(node, operand(node)):
+            promoted.append(node)
     for node in chosen:
-        node.target = _twin(node.target)
+        node.target = twin_of(node.target)
         program.dialects = ["TRAINING"]  # the dialect of functional graphs admits no in-place op
+    for node in promoted:
+        _cast_to_dtype_of_operand(node)
+
+
+def _can_reuse_operand(node: Node, effects: Effects, position: dict[Node, int]) -> bool:
+    target = operand(node)
+    if not can_overwrite(node, target, position):
+        return False
+    # Autograd refuses a write to a piece of a split, if an input requires grad.
+    if any(is_getitem(view) and ops.aliased_inputs(view) for view in ops.storage_of(target)):
+        return False
+    # An output must not be a window onto a larger tensor.
+    return node not in effects.returned or not ops.aliased_inputs(target)
+
+
+def _cast_to_dtype_of_operand(node: Node) -> None:
+    """For an op that was in place and cannot be again."""
+    with node.graph.inserting_after(node):
+        cast = node.graph.call_function(aten.type_as.default, (node, operand(node)))
+    cast.meta["val"] = fake(node)
+    inherit_origin(cast, node)
+    node.replace_all_uses_with(cast, lambda user: user is not cast)

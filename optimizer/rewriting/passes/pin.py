@@ -6,19 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import sympy
-import torch
-from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map
 
 from frostfold.analysis.shapes import doubtful_shapes
 from frostfold.common.errors import InputRejected, UnusableInput, suggestion
 from frostfold.graph.calling import CallingConvention
 from frostfold.graph.dimensions import Dimensions
-from frostfold.graph.nodes import SYMBOLIC_SCALARS, example, fake, subgraphs
 from frostfold.graph.program import Program
 from frostfold.graph.sample_inputs import InputMaker
-from frostfold.rewriting.passes.control_flow import drop_operands
+from frostfold.rewriting.passes.known_sizes import substitute
 
 
 def resolve_pins(program: Program, pins: Mapping[str, int]) -> dict[Any, int]:
@@ -40,6 +35,7 @@ def resolve_pins(program: Program, pins: Mapping[str, int]) -> dict[Any, int]:
 
 
 def pin(program: Program, values: dict[Any, int]) -> None:
+    """Give these symbols their values, and resize the example to match."""
     maker, calling = InputMaker(program), CallingConvention(program)
     sizes = maker.sizes_near(values)
     if sizes is None:
@@ -52,34 +48,5 @@ def pin(program: Program, values: dict[Any, int]) -> None:
             "Export the model at that size instead."
         )
     exact = {symbol: sympy.Integer(value) for symbol, value in values.items()}
-    _substitute(program, program.module, exact, {symbol: sympy.Integer(size) for symbol, size in sizes.items()})
-    ranges = {expr: limits for expr, limits in program.interface.ranges.items() if expr.xreplace(exact).free_symbols}
-    program.interface = replace(program.interface, ranges=ranges, example=sample, stored_example=None)
-
-
-def _substitute(program: Program, module: GraphModule, values: dict[Any, Any], hints: dict[Any, Any]) -> None:
-    def pinned(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return program.fakes.tensor(value, [*map(pinned, value.shape)], [*map(pinned, value.stride())])
-        if not isinstance(value, SYMBOLIC_SCALARS) or values.keys().isdisjoint(value.node.expr.free_symbols):
-            return value
-        expr = value.node.expr.xreplace(values)
-        if not expr.free_symbols:
-            return value.node.pytype(expr)
-        hint = None if example(value) is None else value.node.pytype(expr.xreplace(hints))
-        return program.fakes.scalar(value, expr, hint)
-
-    known: dict[Node, Any] = {}
-    for node in list(module.graph.nodes):
-        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda source: known.get(source, source))
-        was_symbolic = isinstance(fake(node), SYMBOLIC_SCALARS)
-        if "val" in node.meta:
-            node.meta["val"] = tree_map(pinned, fake(node))
-        if was_symbolic and not isinstance(fake(node), SYMBOLIC_SCALARS):
-            known[node] = fake(node)
-        for body in subgraphs(node):
-            _substitute(program, body, values, hints)
-        drop_operands(node, lambda operand: not isinstance(operand, Node))
-    for node in reversed(known):
-        if node.op != "placeholder":
-            module.graph.erase_node(node)
+    substitute(program, exact, {symbol: sympy.Integer(size) for symbol, size in sizes.items()})
+    program.interface = replace(program.interface, example=sample, stored_example=None)

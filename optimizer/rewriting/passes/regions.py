@@ -39,11 +39,12 @@ def inline_regions(program: Program, journal: Journal) -> None:
         if not can_inline(call, body):
             continue
         plan = _plan_casts(program, call.args[:3], body) if call.target is _AUTOCAST else {}
-        if plan is None or not journal.admit(NAME, call):
+        if plan is None or not journal.allows(NAME, call):
             continue
         settings = call.args[:position]
-        copies = inline(call, body, operands)
-        _carry_out(program.fakes, plan, copies, settings)
+        with journal.recording(NAME, call):
+            copies = inline(call, body, operands)
+            _carry_out(program.fakes, plan, copies, settings)
         pending += [copy for copy in reversed(copies.values()) if isinstance(copy, Node) and not copy._erased]
 
 
@@ -98,6 +99,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _observe(fakes: Fakes, node: Node, low: Any) -> Casts | None:
+    """The casts of its inputs after which an op does without autocast what it did with it. None if there are none."""
     if node.target is _AUTOCAST and node.args[0] == "cpu" and node.args[1] is not None:
         return {}  # an inner region overrides the outer one
     if ops.is_opaque(node):

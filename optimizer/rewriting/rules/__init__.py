@@ -1,11 +1,12 @@
-"""The portable rules, and the order in which they are let loose."""
+"""The portable rules, and the order in which they run."""
 
-from frostfold.rewriting.passes import control_flow, deduplicate, identities, regions
+from frostfold.rewriting.passes import control_flow, deduplicate, identities, known_sizes, regions
 from frostfold.rewriting.rule import Rule
 from frostfold.rewriting.rules import (
     activations,
     attention,
     attention_options,
+    batch_norm,
     binary_folding,
     cleanup,
     linear_fusion,
@@ -26,7 +27,7 @@ STAGES: tuple[tuple[Rule, ...], ...] = (
     (*activations.RULES, *norms.RULES, *attention.RULES, *attention_options.RULES),
     (*binary_folding.INTO_PRECEDING, *reparameterize.RULES, *unread_work.RULES),
     binary_folding.INTO_FOLLOWING,
-    (siblings.view_before_split,),
+    (siblings.view_before_split, *batch_norm.RULES),
 )
 #: The last stage of the portable target. Other targets decide for themselves which merges pay.
 MERGES = (siblings.merge_siblings,)
@@ -44,7 +45,10 @@ _PASSES = (
     identities.ASSERT,
     control_flow.BRANCH,
     control_flow.LIFT,
+    known_sizes.NAME,
     deduplicate.NAME,
     DEAD_CODE,
 )
 NAMES = tuple(dict.fromkeys([*_PASSES, *(rule.name for stage in (*STAGES, MERGES) for rule in stage)]))
+#: The rules that were unknown to any release that did not yet record its rules in a file.
+NOT_IN_FIRST_RELEASE = (views.spell_out_type.name, known_sizes.NAME, batch_norm.batch_norm_to_affine.name)

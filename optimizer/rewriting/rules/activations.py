@@ -1,9 +1,11 @@
 """Spelled-out GELU, SiLU, hard swish and hard sigmoid become the single op."""
 
 import math
+from typing import Any
 
 from torch.fx import Node
 
+from frostfold.analysis.dtypes import Certainty
 from frostfold.graph.nodes import arguments, aten, dtype, is_tensor, operand, shape
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import read_layer
@@ -46,28 +48,54 @@ def _gated(g: Rewriter, node: Node) -> list[tuple[Polynomial, Node, Node]]:
     return [(polynomial, x, gate) for x, gate in (factors, factors[::-1]) if g.private_op(gate)]
 
 
+def _activation(g: Rewriter, op: Any, x: Node, **options: str) -> Node:
+    """A formula makes floats of integers, on which the single op raises."""
+    if g.sure_dtypes.certainty(x) is Certainty.UNKNOWN:
+        x = g.call(aten.mul.Tensor, x, 1.0)
+    return g.call(op, x, **options)
+
+
+def _as_gelu(g: Rewriter, polynomial: Polynomial, x: Node, gate: Node) -> Node | None:
+    """x (1 + erf(x / sqrt 2)) / 2, or the same with its approximation by tanh."""
+    if not is_close(polynomial, {(x,): 0.5, product(x, gate): 0.5}):
+        return None
+    if g.op(gate) is aten.erf and _argument_is(g, operand(gate), x, {(x,): math.sqrt(0.5)}):
+        return _activation(g, aten.gelu.default, x)
+    cubic: Polynomial = {(x,): _TANH_GAIN, (x, x, x): _TANH_GAIN * 0.044715}
+    if g.op(gate) is aten.tanh and _argument_is(g, operand(gate), x, cubic):
+        return _activation(g, aten.gelu.default, x, approximate="tanh")
+    return None
+
+
+def _as_silu(g: Rewriter, polynomial: Polynomial, x: Node, gate: Node) -> Node | None:
+    """x sigmoid(x). Also x sigmoid(k x) = silu(k x) / k after a layer, where both scales then fold."""
+    if g.op(gate) is not aten.sigmoid or polynomial != {product(x, gate): 1.0}:
+        return None
+    if operand(gate) is x:
+        return _activation(g, aten.silu.default, x)
+    inner = expand(g, operand(gate), depth=1)
+    if inner.keys() != {(x,)} or read_layer(g, x) is None or len(x.users) != 2:
+        return None
+    k = inner[x,]
+    return build.multiply(g, g.call(aten.silu.default, build.multiply(g, x, k)), 1 / k) if 0.1 < k < 10 else None
+
+
+def _as_hardswish(g: Rewriter, polynomial: Polynomial, x: Node, gate: Node) -> Node | None:
+    """x hardsigmoid(x), or x clamp(x + 3, 0, 6) / 6."""
+    both = product(x, gate)
+    if g.op(gate) is aten.hardsigmoid and polynomial == {both: 1.0} and operand(gate) is x:
+        return g.call(aten.hardswish.default, x)
+    if _shifted_by_three(g, gate) is x and is_close(polynomial, {both: 1 / 6}):
+        return _activation(g, aten.hardswish.default, x)
+    return None
+
+
 @rule("recognize-activation", _ROOTS, exact=False)
 def recognize_gated(g: Rewriter, node: Node) -> Replacement:
-    for polynomial, x, gate in _gated(g, node):
-        op, both = g.op(gate), product(x, gate)
-        if op in (aten.erf, aten.tanh) and is_close(polynomial, {(x,): 0.5, both: 0.5}):
-            if op is aten.erf and _argument_is(g, operand(gate), x, {(x,): math.sqrt(0.5)}):
-                return g.call(aten.gelu.default, x)
-            if op is aten.tanh and _argument_is(
-                g, operand(gate), x, {(x,): _TANH_GAIN, (x, x, x): _TANH_GAIN * 0.044715}
-            ):
-                return g.call(aten.gelu.default, x, approximate="tanh")
-        if op is aten.sigmoid and polynomial == {both: 1.0}:
-            if operand(gate) is x:
-                return g.call(aten.silu.default, x)
-            # x sigmoid(k x) = silu(k x) / k, and both scales fold into the layers around it.
-            inner = expand(g, operand(gate), depth=1)
-            if inner.keys() == {(x,)} and 0.1 < (k := inner[x,]) < 10 and read_layer(g, x) and len(x.users) == 2:
-                return build.multiply(g, g.call(aten.silu.default, build.multiply(g, x, k)), 1 / k)
-        if op is aten.hardsigmoid and polynomial == {both: 1.0} and operand(gate) is x:
-            return g.call(aten.hardswish.default, x)
-        if _shifted_by_three(g, gate) is x and is_close(polynomial, {both: 1 / 6}):
-            return g.call(aten.hardswish.default, x)
+    for reading in _gated(g, node):
+        for recognize in (_as_gelu, _as_silu, _as_hardswish):
+            if result := recognize(g, *reading):
+                return result
     return None
 
 
@@ -88,7 +116,7 @@ def recognize_hardsigmoid(g: Rewriter, node: Node) -> Replacement:
     if len(gates) != 1 or not is_close(polynomial, {(gates[0],): 1 / 6}) or not g.private_op(gates[0]):
         return None
     x = _shifted_by_three(g, gates[0])
-    return x and g.call(aten.hardsigmoid.default, x)
+    return None if x is None else _activation(g, aten.hardsigmoid.default, x)
 
 
 RULES = (recognize_gated, recognize_hardsigmoid)

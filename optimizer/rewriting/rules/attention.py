@@ -1,100 +1,131 @@
-"""softmax(q k^T * scale + mask) v becomes `scaled_dot_product_attention`."""
+"""softmax(q k^T * scale + mask) v becomes `scaled_dot_product_attention`.
+
+The fused op differs from the formula in three ways, and the rule makes up for each. It only adds its mask,
+so a NaN that a fill would overwrite gets out. It gives zeros to a query whose scores are all -inf. And without a mask,
+on a CPU, it takes a short row of NaN scores for such a query.
+"""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from functools import reduce
 
 import torch
 from torch.fx import Node
 
-from frostfold.analysis import ops
-from frostfold.graph.nodes import arguments, aten, dtype, is_static, is_tensor, operand, rank, shape
+from frostfold.analysis.dtypes import Certainty
+from frostfold.graph.nodes import aten, dtype, is_static, rank, shape
+from frostfold.report.advice import NO_GAIN, NO_OTHER_USE
 from frostfold.rewriting import build
-from frostfold.rewriting.matchers.layers import FLOATS, LAYERS
+from frostfold.rewriting.matchers.attention import PRODUCTS, Attention, Fill, read_attention
 from frostfold.rewriting.matchers.masks import triangle
+from frostfold.rewriting.matchers.nans import is_finite_with
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal, Replacement, rule
-from frostfold.rewriting.rules.views import permutation
 
-_PRODUCTS = (aten.matmul, aten.bmm)
-_SOFTMAXES = ops.named("softmax _softmax _safe_softmax")
 #: At or below this, a score's weight is zero beside that of any real score.
 HIDDEN = -1e9
 # At or below this, adding a score changes nothing, so adding the value is the same as filling with it.
 _ABSORBING = -1e30
+# CUDA's kernel multiplies the mask by log2(e), and a value below this would overflow to -inf.
+_LOWEST_FINITE_MASK = -1e38
 _SWAMPS_HALF_PRECISION = -16.0
-# With fewer, the fused op on a CPU takes the row of a NaN query for a masked one.
+# With fewer keys and no mask, the fused op on a CPU gives zeros for a row of NaN scores.
 _KEYS_THAT_SHOW_A_NAN = 32
-_FARTHEST_PROJECTION = 16
 
 
-@dataclass
-class Scores:
-    product: Node
-    scale: float = 1.0
-    #: Outermost first: a value that is added, or (condition, value where it is true, value where it is false).
-    masks: list[Node | tuple[Node, float, float]] = field(default_factory=list)
-
-
-def _without_scale(g: Rewriter, node: Node) -> tuple[Node, float]:
-    scale = 1.0
-    while g.private_op(node) in (aten.mul, aten.div) and len(node.args) == 2 and not node.kwargs:
-        pairs: Any = [node.args, node.args[::-1]] if g.op(node) is aten.mul else [node.args]
-        found = next(((x, k) for x, number in pairs if is_tensor(x) and (k := g.scalar(number))), None)
-        if found is None or dtype(found[0]) != dtype(node) or not math.isfinite(found[1]):
-            break
-        node, scale = found[0], scale * (found[1] if g.op(node) is aten.mul else 1 / found[1])
-    return node, scale
-
-
-def _read_scores(g: Rewriter, node: Node, depth: int = 0) -> Scores | None:
-    """The caller vouches for the readers of the outermost node. Those within must have no others."""
-    op = g.private_op(node) if depth else g.op(node)
-    inner, scale = _without_scale(g, node)
-    if (op if inner is node else g.private_op(inner)) in _PRODUCTS:
-        return Scores(inner, scale)
-    if op is aten.baddbmm and (beta := arguments(node)["beta"]) in (0, 1) and g.is_constant(arguments(node)["alpha"]):
-        return Scores(node, arguments(node)["alpha"], [operand(node)] if beta else [])
-    if depth > 3 or op not in (aten.add, aten.masked_fill, aten.where):
+@rule("recognize-attention", PRODUCTS, exact=False)
+def recognize_attention(g: Rewriter, node: Node) -> Replacement:
+    attention = read_attention(g, node)
+    if attention is None:
         return None
-    given = arguments(node)
-    readings: list[tuple[Any, Any]] = []
-    if op is aten.add and given["alpha"] == 1 and all(map(is_tensor, node.args)):
-        readings = [(given["self"], given["other"]), (given["other"], given["self"])]
-    elif op is aten.masked_fill and (value := g.scalar(given["value"])) is not None:
-        readings = [(given["self"], (given["mask"], value, 0.0))]
-    elif op is aten.where and (value := g.scalar(given["other"])) is not None:
-        readings = [(given["self"], (given["condition"], 0.0, value))]
-    elif op is aten.where and (value := g.scalar(given["self"])) is not None:
-        readings = [(given["other"], (given["condition"], value, 0.0))]
-    for rest, mask in readings:
-        alike = is_tensor(rest) and (shape(rest), dtype(rest)) == (shape(node), dtype(node))
-        if alike and (scores := _read_scores(g, rest, depth + 1)):
-            scores.masks.insert(0, mask)
-            return scores
-    return None
+    if attention.shares_weights:
+        raise Refusal("the attention weights are also used elsewhere", NO_OTHER_USE)
+    if shape(attention.values)[-1] != shape(attention.queries)[-1]:
+        raise Refusal("torch has no fused kernel for values of another width than the keys", NO_GAIN)
+    mask = _additive_mask(g, attention)
+    if mask is not None:
+        _check_mask(g, attention, mask)
+    return _build(g, node, attention, mask)
 
 
-def _zeroes_dead_rows(g: Rewriter, node: Node) -> Node | None:
-    """The softmax in where(not any(not (scores == -inf)), 0, softmax(scores)), as attention itself is decomposed."""
-    if g.private_op(node) is not aten.where or g.op(softmax := operand(node, 2)) not in _SOFTMAXES:
-        return None
-    chain = [operand(node)]
-    for expected in (aten.logical_not, aten.any, aten.logical_not, aten.eq):
-        if g.op(chain[-1]) is not expected:
-            return None
-        chain.append(operand(chain[-1]))
-    reduction, zeros = arguments(chain[1]), triangle(g, operand(node, 1))
-    along_keys = reduction.get("dim") in (-1, rank(node) - 1) and reduction["keepdim"]
-    if not along_keys or g.scalar(chain[3].args[1]) != -math.inf or zeros is None or zeros.any():
-        return None
-    return softmax if chain[4] is operand(softmax) else None
+def _check_mask(g: Rewriter, attention: Attention, mask: Node) -> None:
+    to = dtype(attention.queries)
+    for fill in _fills(attention):
+        if fill.value <= _ABSORBING:
+            continue
+        is_hidden = fill.value <= max(HIDDEN, torch.finfo(to).min)
+        if not (is_hidden and len(attention.masks) == 1 and _has_live_rows(g, mask, -1)):
+            raise Refusal(
+                f"filling scores with {fill.value:g} differs from adding it, where a whole row is masked",
+                "Fill masked scores with -inf.",
+            )
+    if to.itemsize < 4 and not _has_live_rows(g, mask, _SWAMPS_HALF_PRECISION):
+        raise Refusal(
+            "in half precision a mask over a whole row swamps its scores, and in the fused op it would not",
+            "Call scaled_dot_product_attention in the model.",
+        )
+    if shape(mask)[-1:] != shape(attention.keys)[-2:-1]:
+        raise Refusal(
+            "the mask is the same for every key, and the fused op on a GPU raises on such a mask",
+            "Give the mask one entry for each key.",
+        )
 
 
-def _without_casts(g: Rewriter, node: Node) -> Node:
-    while g.private_op(node) in ops.CASTS and dtype(operand(node)) in FLOATS:
-        node = operand(node)
-    return node
+def _build(g: Rewriter, node: Node, attention: Attention, mask: Node | None) -> Node:
+    def with_heads(value: Node) -> Node:
+        sizes = (1,) * (rank(node) - rank(value)) + shape(value)
+        return build.reshape(g, value, sizes if rank(node) == 4 else (sizes[0], 1, *sizes[1:]))
+
+    def fused(*operands: Node) -> Node:
+        result = g.call(aten.scaled_dot_product_attention.default, *map(with_heads, operands), scale=attention.scale)
+        return build.reshape(g, result, shape(node))
+
+    queries, keys, values = attention.queries, attention.keys, attention.values
+    if mask is None:
+        return restore_nans(g, fused(queries, keys, values), queries, keys, values, is_causal=False)
+    queries, full_mask = _without_hidden_queries(g, attention, mask), mask
+    if _hides_anything(g, attention) and not is_finite_with(g, keys, values):
+        # The NaNs move from the keys into the mask, where the fills overwrite them as they did the scores.
+        nans = g.call(aten.sum.dim_IntList, g.call(aten.mul.Tensor, keys, 0), [-1], True)
+        full_mask = _additive_mask(g, attention, start=build.transpose(g, nans)) or mask
+        keys = g.call(aten.nan_to_num.default, keys, 0.0, 0.0, 0.0)
+    elif queries not in g.sure_dtypes and _fills(attention) == attention.masks:
+        # A fill leaves the scores in whichever dtype the caller's inputs have given them.
+        full_mask = g.call(aten.type_as.default, mask, queries)
+    result = fused(queries, keys, values, full_mask)
+    if attention.zeroes_dead_rows or _has_live_rows(g, mask, -math.inf):
+        return result
+    # The softmax of the mask is NaN in just the rows that are all -inf.
+    dead_rows = g.call(aten.sum.dim_IntList, g.call(aten.softmax.int, mask, -1), [-1], True)
+    if result not in g.sure_dtypes:
+        dead_rows = g.call(aten.type_as.default, dead_rows, result)
+    return _add_nans(g, result, dead_rows)
+
+
+def _fills(attention: Attention) -> list[Fill]:
+    return [mask for mask in attention.masks if isinstance(mask, Fill)]
+
+
+def _additive_mask(g: Rewriter, attention: Attention, start: Node | None = None) -> Node | None:
+    """What the masks make of scores that are `start`. None stands for zeros."""
+    like, total = attention.queries, start
+    for mask in attention.masks:
+        if not isinstance(mask, Fill):
+            total = build.add(g, total, _as_addend(g, mask, like))
+            continue
+        # Beside another mask, the value must keep its rank among those of that mask.
+        may_rise = len(attention.masks) == 1 and math.isfinite(mask.value)
+        hidden = build.full(g, [], max(mask.value, _LOWEST_FINITE_MASK) if may_rise else mask.value, like)
+        shown = total or build.full(g, [], 0.0, like)
+        choices = (hidden, shown) if mask.hides_where else (shown, hidden)
+        total = g.call(aten.where.self, mask.condition, *choices)
+    return total
+
+
+def _as_addend(g: Rewriter, mask: Node, like: Node) -> Node:
+    """The mask as adding it to the scores converts it. The fused op would read a caller's bools another way."""
+    if g.sure_dtypes.certainty(mask) < Certainty.AT_LEAST and dtype(mask) == dtype(like):
+        return g.call(aten.mul.Tensor, mask, build.full(g, [1], 1.0, like))
+    return build.cast(g, mask, dtype(like))
 
 
 def _has_live_rows(g: Rewriter, mask: Node, floor: float) -> bool:
@@ -107,100 +138,49 @@ def _has_live_rows(g: Rewriter, mask: Node, floor: float) -> bool:
     return all(choice is not None and choice > floor for choice in choices)
 
 
-def _additive_mask(g: Rewriter, scores: Scores) -> Node | None:
-    like, total = scores.product, None
-    for position, mask in enumerate(scores.masks):
-        if not isinstance(mask, Node):
-            condition, *values = mask
-            mask = g.call(aten.where.self, condition, *(build.full(g, [], value, like) for value in values))
-            fill, is_innermost = sum(values), position == len(scores.masks) - 1
-            is_never_all = len(scores.masks) == 1 and fill <= max(HIDDEN, torch.finfo(dtype(like)).min)
-            if not (
-                fill == -math.inf
-                or (fill <= _ABSORBING and is_innermost)
-                or (is_never_all and _has_live_rows(g, mask, -1))
-            ):
-                raise Refusal(
-                    f"filling scores with {fill:g} differs from adding it, where a whole row is masked",
-                    "Fill masked scores with -inf.",
-                )
-        total = build.add(g, total, build.cast(g, mask, dtype(like)))
-    return total
+def _hides_anything(g: Rewriter, attention: Attention) -> bool:
+    """Whether a fill may overwrite any score."""
+    for fill in _fills(attention):
+        values = triangle(g, fill.condition)
+        if values is None or (values == fill.hides_where).any():
+            return True
+    return False
 
 
-def _untransposed(g: Rewriter, node: Node) -> tuple[Node, float]:
-    """The keys and their scale, from the right-hand side of the first product."""
-    node, scale = _without_scale(g, node)
-    if g.private_op(node) not in ops.PERMUTES:
-        return build.transpose(g, node), scale
-    *batch, depth, length = permutation(node)
-    keys, inner_scale = _without_scale(g, operand(node))
-    return build.permute(g, keys, [*batch, length, depth]), scale * inner_scale
+def _without_hidden_queries(g: Rewriter, attention: Attention, mask: Node) -> Node:
+    """The queries, with zeros for those whose scores are all overwritten, if a NaN among them could get out."""
+    queries, fills = attention.queries, _fills(attention)
+    # A row that is filled with -inf gives NaNs anyway.
+    gives_nans = not attention.zeroes_dead_rows and all(fill.value == -math.inf for fill in fills)
+    if not fills or gives_nans or _has_live_rows(g, mask, _ABSORBING) or is_finite_with(g, queries, attention.values):
+        return queries
+    hidden = [f.condition if f.hides_where else g.call(aten.logical_not.default, f.condition) for f in fills]
+    anywhere = reduce(lambda one, other: g.call(aten.logical_or.default, one, other), hidden)
+    return g.call(aten.where.self, g.call(aten.all.dim, anywhere, -1, True), build.full(g, [], 0.0, queries), queries)
 
 
-@rule("recognize-attention", _PRODUCTS, exact=False)
-def recognize_attention(g: Rewriter, node: Node) -> Replacement:
-    weights, values = _without_casts(g, operand(node)), operand(node, 1)
-    guarded = _zeroes_dead_rows(g, weights)
-    softmax = guarded or weights
-    if g.op(softmax) not in _SOFTMAXES or arguments(softmax)["dim"] not in (-1, rank(softmax) - 1):
-        return None
-    raw = operand(softmax)
-    scores = _read_scores(g, _without_casts(g, raw)) if len(raw.users) == (2 if guarded else 1) else None
-    if scores is None or rank(node) not in (3, 4) or dtype(node) not in FLOATS or dtype(scores.product) != dtype(node):
-        return None
-    if dtype(softmax).itemsize < dtype(node).itemsize:
-        return None
-    if sum(g.op(user) is not aten.full_like for user in softmax.users) > 1:
-        raise Refusal(
-            "the attention weights are also used elsewhere", "It would go if the model had no other use for that value."
-        )
-    first = int(g.op(scores.product) is aten.baddbmm)
-    queries, query_scale = _without_scale(g, operand(scores.product, first))
-    keys, key_scale = _untransposed(g, operand(scores.product, first + 1))
-    if any(shape(value)[:-2] != shape(node)[:-2] for value in (queries, keys, values)) or not is_static(
-        shape(node)[-1:]
-    ):
-        return None
-    if shape(values)[-1] != shape(queries)[-1]:
-        raise Refusal("torch has no fused kernel for values of another width than the keys")
-    scale = scores.scale * query_scale * key_scale
-    if not scale > 0:
-        return None
-    mask = _additive_mask(g, scores)
-    if mask and dtype(node).itemsize < 4 and not _has_live_rows(g, mask, _SWAMPS_HALF_PRECISION):
-        raise Refusal("in half precision a mask over a whole row swamps its scores, and in the fused op it would not")
-
-    def with_heads(value: Node) -> Node:
-        sizes = (1,) * (rank(node) - rank(value)) + shape(value)
-        return build.reshape(g, value, sizes if rank(node) == 4 else (sizes[0], 1, *sizes[1:]))
-
-    inputs = map(with_heads, filter(None, (queries, keys, values, mask)))
-    result = build.reshape(g, g.call(aten.scaled_dot_product_attention.default, *inputs, scale=scale), shape(node))
-    if guarded or g.op(softmax) is aten._safe_softmax:
-        return result
-    # Where softmax gives a row of NaN, the fused op may give zeros. Each of these terms is NaN in just those rows.
-    signs = []
-    if mask and not _has_live_rows(g, mask, -math.inf):
-        signs.append(g.call(aten.softmax.int, mask, -1))
-    has_many_keys = is_static(shape(keys)[-2:]) and shape(keys)[-2] >= _KEYS_THAT_SHOW_A_NAN
-    if not has_many_keys and _projected_from(g, queries) is not _projected_from(g, values):
-        signs.append(queries)
-    for sign in signs:
-        result = g.call(aten.add.Tensor, result, g.call(aten.sum.dim_IntList, sign, [-1], True), alpha=0)
+def restore_nans(g: Rewriter, result: Node, queries: Node, keys: Node, values: Node, *, is_causal: bool) -> Node:
+    """The result of the fused op without a mask, with the NaNs that it gives when it has one."""
+    is_short = not is_static(shape(keys)[-2:-1]) or shape(keys)[-2] < _KEYS_THAT_SHOW_A_NAN
+    if is_short and not is_finite_with(g, queries, values):
+        result = _add_nans(g, result, _nans_along(g, queries, [-1]))
+    if (is_short or is_causal) and not is_finite_with(g, keys, values):
+        if shape(keys)[:-2] != shape(result)[:-2]:
+            raise Refusal("a NaN among the keys would reach fewer outputs", "Pass is_causal, or no mask, in the model.")
+        # `is_causal` skips the later keys. Otherwise a NaN is lost only if every key has one, so one key tells.
+        telling = keys if is_causal else g.call(aten.slice.Tensor, keys, -2, 0, 1)
+        result = _add_nans(g, result, _nans_along(g, telling, [-2, -1]))
     return result
 
 
-def _projected_from(g: Rewriter, node: Node) -> Node:
-    """The input of the projection behind `node`. If queries and values share it, they share their NaNs too."""
-    for _ in range(_FARTHEST_PROJECTION):
-        sources = [source for source in node.all_input_nodes if not g.is_constant(source)]
-        if not g.op(node) or not sources:
-            break
-        if g.op(node) in LAYERS:
-            return sources[0]
-        node = sources[0]
-    return node
+def _nans_along(g: Rewriter, node: Node, dims: list[int]) -> Node:
+    """NaN where these dimensions hold one, and zero elsewhere. A plain sum could overflow."""
+    return g.call(aten.sum.dim_IntList, g.call(aten.clamp.default, node, 0, 0), dims, True)
+
+
+def _add_nans(g: Rewriter, result: Node, nans: Node) -> Node:
+    """Only the NaNs of `nans` have any effect."""
+    return g.call(aten.add.Tensor, result, nans, alpha=0)
 
 
 RULES = (recognize_attention,)

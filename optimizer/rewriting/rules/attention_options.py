@@ -4,11 +4,12 @@ import torch
 from torch.fx import Node
 
 from frostfold.graph.nodes import arguments, aten, dtype, operand, rank, shape
+from frostfold.report.advice import NO_GAIN
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.masks import triangle
 from frostfold.rewriting.rewriter import Rewriter
-from frostfold.rewriting.rule import Replacement, rule
-from frostfold.rewriting.rules.attention import HIDDEN
+from frostfold.rewriting.rule import Refusal, Replacement, rule
+from frostfold.rewriting.rules.attention import HIDDEN, restore_nans
 from frostfold.rewriting.rules.views import is_reshape
 
 _ROOTS = (aten.scaled_dot_product_attention,)
@@ -27,11 +28,11 @@ def drop_mask(g: Rewriter, node: Node) -> Replacement:
     else:
         is_open, is_hidden = values == 0, values <= max(HIDDEN, torch.finfo(dtype(mask)).min)
     covers_all = shape(mask)[-2:] == (shape(given["query"])[-2], shape(given["key"])[-2])
-    if is_open.all():
-        return g.call_by_name(node.target, given | {"attn_mask": None})
-    if is_open[0] and is_hidden[1] and covers_all and (given["scale"] is None or given["scale"] > 0):
-        return g.call_by_name(node.target, given | {"attn_mask": None, "is_causal": True})
-    return None
+    is_causal = bool(is_open[0] and is_hidden[1]) and covers_all and (given["scale"] is None or given["scale"] > 0)
+    if not (is_causal or is_open.all()):
+        return None
+    result = g.call_by_name(node.target, given | {"attn_mask": None, "is_causal": is_causal})
+    return restore_nans(g, result, given["query"], given["key"], given["value"], is_causal=is_causal)
 
 
 def _before_repeat(g: Rewriter, node: Node) -> Node | None:
@@ -56,6 +57,9 @@ def share_heads(g: Rewriter, node: Node) -> Replacement:
         return None
     if any(shape(given[name])[:-2] != shape(given["key"])[:-2] for name in ("query", "value")):
         return None
+    runs_on_gpu = g.program.device != "cpu" or g.program.provenance.target == "cuda"
+    if runs_on_gpu and dtype(node).itemsize >= 4:
+        raise Refusal("on a GPU, only half precision has a fused kernel for shared heads", NO_GAIN)
     return g.call_by_name(node.target, given | {"key": keys, "value": values, "enable_gqa": True})
 
 

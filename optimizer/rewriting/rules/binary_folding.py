@@ -5,14 +5,15 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from frostfold.analysis import ops
-from frostfold.graph.nodes import arguments, aten, dtype, inherit_origin, operand, rank, shape
+from frostfold.analysis.layouts import has_same_layout
+from frostfold.graph.nodes import arguments, aten, dtype, fake, inherit_origin, rank, shape
+from frostfold.report.advice import NO_OTHER_USE
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.affine import AFFINES, read_affine
 from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal, Replacement, rule
-from frostfold.rewriting.rules.views import axis_before, is_reshape
+from frostfold.rewriting.rules.views import axis_before, behind_views
 
 
 def scale_outputs(g: Rewriter, layer: Layer, scale: Node | None, shift: Node | None) -> Layer:
@@ -27,10 +28,7 @@ def fold_into_preceding(g: Rewriter, node: Node) -> Replacement:
     affine = read_affine(g, node)
     if affine is None:
         return None
-    views, source = [], affine.input
-    while is_reshape(g, source) or g.op(source) in ops.PERMUTES:
-        views.append(source)
-        source = operand(source)
+    source, views = behind_views(g, affine.input)
     layer = read_layer(g, source)
     if layer is None:
         return None
@@ -42,20 +40,21 @@ def fold_into_preceding(g: Rewriter, node: Node) -> Replacement:
             "the constant varies along another axis than the layer's channels",
             "Only a constant with one value for each channel can fold.",
         )
-    if any(len(value.users) > 1 for value in (*views, source)):
-        raise Refusal(
-            "the layer's own output is also used elsewhere", "It would go if the model had no other use for that value."
-        )
+    if any(len(g.readers(value)) > 1 for value in (*views, source)):
+        raise Refusal("the layer's own output is also used elsewhere", NO_OTHER_USE)
     result = scale_outputs(g, layer, *affine.vectors(g, layer.channels)).build(g)
+    g.stand_in(source, result)
     for view in reversed(views):
         result = build.clone_with_input(g, view, result)
+        g.stand_in(view, result)
     return result
 
 
-def _readers(g: Rewriter, node: Node, axes: tuple[int, ...], shifts: bool) -> list[Layer] | None:
+def _following_layers(g: Rewriter, node: Node, axes: tuple[int, ...], shifts: bool) -> list[Layer] | None:
     """The layers that read `node`, if nothing else does and each can absorb a scale and shift along these axes."""
-    layers = [layer for user in node.users if (layer := read_layer(g, user))]
-    if not layers or len(layers) < len(node.users):
+    readers = g.readers(node)
+    layers = [layer for reader in readers if (layer := read_layer(g, reader))]
+    if not layers or len(layers) < len(readers):
         return None
     if any(axes not in ((), (layer.axis,)) for layer in layers):
         raise Refusal(
@@ -83,12 +82,19 @@ def _scale_inputs(g: Rewriter, layer: Layer, source: Node, scale: Node | None, s
 @rule("fold-affine-forward", AFFINES, exact=False)
 def fold_into_following(g: Rewriter, node: Node) -> Replacement:
     affine = read_affine(g, node) if any(g.op(user) in LAYERS for user in node.users) else None
-    layers = affine and _readers(g, node, affine.axes, affine.shifts)
-    if affine is None or not layers or len({layer.axis for layer in layers}) > 1:
+    if affine is None:
         return None
+    layers = _following_layers(g, node, affine.axes, affine.shifts)
+    if not layers or len({layer.axis for layer in layers}) > 1:
+        return None
+    if len(layers) < len(node.users) and not has_same_layout(fake(node), fake(affine.input)):
+        return None  # the input cannot stand in for it
     scale, shift = affine.vectors(g, shape(node)[layers[0].axis])
-    for layer in layers if shift else ():
-        layer.widened(g).require_precise_response(g, shift)  # type: ignore[arg-type]
+    if shift:
+        for layer in layers:
+            layer.widened(g).require_precise_response(g, shift)
+    affine.require_no_conversion(g)
+    g.stand_in(node, affine.input)
     return {layer.node: _scale_inputs(g, layer, affine.input, scale, shift) for layer in layers}
 
 
@@ -96,17 +102,13 @@ def fold_into_following(g: Rewriter, node: Node) -> Replacement:
 def fold_norm_into_following(g: Rewriter, node: Node) -> Replacement:
     given = arguments(node)
     scale, shift = given["weight"], given.get("bias")
-    if (
-        not (scale or shift)
-        or len(given["normalized_shape"]) != 1
-        or not g.is_constant(scale)
-        or not g.is_constant(shift)
-    ):
+    if not (scale or shift) or len(given["normalized_shape"]) != 1 or not all(map(g.is_constant, (scale, shift))):
         return None
-    layers = _readers(g, node, (rank(node) - 1,), shift is not None)
+    layers = _following_layers(g, node, (rank(node) - 1,), shift is not None)
     if layers is None:
         return None
     plain = g.call_by_name(node.target, given | {"weight": None, "bias": None})
+    g.stand_in(node, plain)
     wide = torch.promote_types(dtype(node), torch.float32)
     scale, shift = (vector and build.cast(g, vector, wide) for vector in (scale, shift))
     return {layer.node: _scale_inputs(g, layer, plain, scale, shift) for layer in layers}

@@ -142,7 +142,8 @@ def fold_padding(g: Rewriter, node: Node) -> Replacement:
         raise Refusal(
             "the padding differs between the two sides, and a convolution pads both alike", "Pad both sides alike."
         )
-    own = list(own) * (len(sides) if len(own) == 1 else 1)
+    if len(own) == 1:
+        own = list(own) * len(sides)
     padding = [mine + extra for mine, (extra, _) in zip(own, sides, strict=True)]
     return g.call_by_name(g.op(node).default, given | {"input": operand(given["input"]), "padding": padding})
 

@@ -6,11 +6,12 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.graph.nodes import arguments, aten, dtype, fake, is_static, is_tensor, operand, rank, shape
+from frostfold.report.advice import CAST_THE_INPUT
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.affine import AFFINES, read_affine
 from frostfold.rewriting.matchers.layers import FLOATS, narrow
 from frostfold.rewriting.rewriter import Rewriter
-from frostfold.rewriting.rule import Replacement, rule
+from frostfold.rewriting.rule import Refusal, Replacement, rule
 
 
 def _trailing_dims(g: Rewriter, node: Any, op: Any) -> int | None:
@@ -39,7 +40,8 @@ def _under_root(g: Rewriter, node: Any, power: float) -> Node | None:
 def _plus_epsilon(g: Rewriter, node: Node | None) -> tuple[Node, float] | None:
     if node is None or g.op(node) is not aten.add or arguments(node)["alpha"] != 1:
         return None
-    for value, epsilon in (node.args[:2], node.args[1::-1]):
+    left, right = node.args[:2]
+    for value, epsilon in ((left, right), (right, left)):
         if is_tensor(value) and (number := g.scalar(epsilon)) is not None and number >= 0:
             return value, number  # type: ignore[return-value]
     return None
@@ -58,15 +60,17 @@ def _is_biased(variance: Node) -> bool:
     return given.get("unbiased") is False or given.get("correction") == 0
 
 
+def _is_widened(g: Rewriter, source: Node, wide: Node) -> bool:
+    is_cast = g.op(wide) in ops.CASTS and operand(wide) is source
+    return is_cast and dtype(source) in FLOATS and dtype(wide).itemsize > dtype(source).itemsize
+
+
 def _normalized(g: Rewriter, numerator: Node, spread: Node, epsilon: float) -> Node | None:
     """numerator / sqrt(spread + epsilon) as one op."""
     if dims := _trailing_dims(g, spread, aten.mean):
         op, x = aten.rms_norm.default, _squared(g, operand(spread))
         # A half-precision value is often widened for the statistics only, and then by promotion.
-        is_widened = (
-            x and g.op(x) in ops.CASTS and operand(x) is numerator and dtype(x).itemsize > dtype(numerator).itemsize
-        )
-        if x is not numerator and not (is_widened and dtype(numerator) in FLOATS):
+        if x is None or not (x is numerator or _is_widened(g, numerator, x)):
             return None
     elif (dims := _trailing_dims(g, spread, aten.var)) and _is_biased(spread):
         op, x = aten.layer_norm.default, operand(spread)
@@ -74,9 +78,9 @@ def _normalized(g: Rewriter, numerator: Node, spread: Node, epsilon: float) -> N
             return None
     else:
         return None
-    if x is None or dtype(x) not in FLOATS or not is_static(shape(x)[-dims:]):
+    if dtype(x) not in FLOATS or not is_static(shape(x)[-dims:]):
         return None
-    return g.call(op, x, list(shape(x)[-dims:]), *[None] * (1 if op is aten.rms_norm.default else 2), epsilon)
+    return g.call_by_name(op, {"input": x, "normalized_shape": list(shape(x)[-dims:]), "eps": epsilon})
 
 
 @rule("recognize-norm", (aten.mul, aten.div), exact=False)
@@ -120,6 +124,9 @@ def absorb_scale_and_shift(g: Rewriter, node: Node) -> Replacement:
         return None
     if any(vector and dtype(vector) != dtype(node) for vector in (weight, bias)):
         return None
+    affine.require_no_conversion(g)
+    if g.op(norm) is aten.layer_norm and weight is None and bias is None and norm not in g.sure_dtypes:
+        raise Refusal("with a weight, the norm would raise on an input of another dtype", CAST_THE_INPUT)
     others = [source for source in node.all_input_nodes if source is not norm]
     is_plain = len(others) == 1 and (shape(others[0]), dtype(others[0])) == (tuple(sizes), dtype(node))
     if is_plain and g.op(node) is aten.mul and weight is None and bias is None and fake(others[0]).is_contiguous():

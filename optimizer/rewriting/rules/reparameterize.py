@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from frostfold.graph.geometry import Geometry
 from frostfold.graph.nodes import ancestors, arguments, aten, dtype, fake, is_tensor, shape
+from frostfold.report.advice import NO_CURE, NO_GAIN
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.affine import read_affine
 from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
@@ -61,7 +63,7 @@ def _identity(g: Rewriter, like: Layer, source: Node) -> Layer:
 def _compose(g: Rewriter, outer: Layer, inner: Layer) -> Layer:
     """B (A x + a) + b = (B A) x + (B a + b)"""
     if not outer.is_pointwise or inner.geometry.groups != 1:
-        raise Refusal("only a linear layer or a 1x1 conv merges with an ungrouped layer before it")
+        raise Refusal("only a linear layer or a 1x1 conv merges with an ungrouped layer before it", NO_CURE)
     if inner.bias:
         outer.require_precise_response(g, inner.bias)
     sizes = shape(inner.weight)
@@ -71,24 +73,39 @@ def _compose(g: Rewriter, outer: Layer, inner: Layer) -> Layer:
     return replace(inner, weight=build.reshape(g, product, (outer.channels, *sizes[1:])), bias=bias)
 
 
+class _Taps(NamedTuple):
+    """A kernel along one dimension."""
+
+    extent: int
+    padding: int
+    dilation: int
+
+    @property
+    def offset(self) -> int:
+        """Twice the distance of its centre from the position that it computes."""
+        return 2 * self.padding - self.dilation * (self.extent - 1)
+
+
+def _common_taps(left: Layer, right: Layer, dim: int) -> _Taps:
+    """Those of the larger kernel, if the smaller one can be padded to match it."""
+    small, large = sorted(
+        _Taps(layer.kernel[dim], (layer.geometry.padding or ())[dim], layer.geometry.dilation[dim])
+        for layer in (left, right)
+    )
+    is_centred = small.offset == large.offset and (large.extent - small.extent) % 2 == 0
+    if not is_centred or (small.extent > 1 and small.dilation != large.dilation):
+        raise Refusal("the branches' kernels do not line up", "Give both the same centre and dilation.")
+    return large
+
+
 def _sum(g: Rewriter, left: Layer, right: Layer, factor: float) -> Layer:
     """Kernels are padded with zeros to one size, around a common centre."""
     if left.geometry.padding is None or right.geometry.padding is None:
         raise Refusal("a branch pads unevenly", "Pad both sides alike.")
     if (left.geometry.stride, left.geometry.groups) != (right.geometry.stride, right.geometry.groups):
-        raise Refusal("the branches differ in stride or groups")
-    kernel, padding, dilation = [], [], []
-    for dim in range(len(left.kernel)):
-        (small, _, _), (extent, pad, step) = taps = sorted(
-            (layer.kernel[dim], (layer.geometry.padding or ())[dim], layer.geometry.dilation[dim])
-            for layer in (left, right)
-        )
-        centred = len({2 * p - d * (k - 1) for k, p, d in taps}) == 1 and (extent - small) % 2 == 0
-        if not centred or (small > 1 and taps[0][2] != step):
-            raise Refusal("the branches' kernels do not line up")
-        kernel.append(extent)
-        padding.append(pad)
-        dilation.append(step)
+        raise Refusal("the branches differ in stride or groups", "Give both the same stride and groups.")
+    taps = [_common_taps(left, right, dim) for dim in range(len(left.kernel))]
+    kernel = [each.extent for each in taps]
 
     def padded(layer: Layer) -> Node:
         margins = [(full - own) // 2 for full, own in zip(kernel, layer.kernel, strict=True) for _ in range(2)]
@@ -96,11 +113,13 @@ def _sum(g: Rewriter, left: Layer, right: Layer, factor: float) -> Layer:
 
     weight = g.call(aten.add.Tensor, padded(left), build.multiply(g, padded(right), factor))
     bias = build.add(g, left.bias, right.bias and build.multiply(g, right.bias, factor))
-    geometry = replace(left.geometry, padding=tuple(padding), dilation=tuple(dilation))
+    padding, dilation = tuple(each.padding for each in taps), tuple(each.dilation for each in taps)
+    geometry = replace(left.geometry, padding=padding, dilation=dilation)
     return replace(left, weight=weight, bias=bias, geometry=geometry)
 
 
 def _collapse(g: Rewriter, root: Node, wanted_layers: int) -> Replacement:
+    """One layer in the place of the network that ends in `root`, if that holds at least `wanted_layers`."""
     network = _network(g, root, wanted_layers)
     if network is None:
         return None
@@ -109,13 +128,29 @@ def _collapse(g: Rewriter, root: Node, wanted_layers: int) -> Replacement:
     first = next(iter(layers.values()))
     if any(layer.geometry.transposed or len(layer.kernel) != len(first.kernel) for layer in layers.values()):
         return None
-    if any(affine.axes not in ((), (first.axis,)) for node in nodes if (affine := read_affine(g, node))):
+    affines = [affine for node in nodes if (affine := read_affine(g, node))]
+    if any(affine.axes not in ((), (first.axis,)) for affine in affines):
         return None
-    # An estimate from below, to spare building what cannot pay.
+    # A layer that reads the source raises on another dtype, as the merged one will.
+    if all(layer.input is not source for layer in layers.values()):
+        for affine in affines:
+            affine.require_no_conversion(g)
     budget = sum(map(_cost, layers.values()))
-    if shape(root)[first.axis] * shape(source)[first.axis] // first.geometry.groups > budget:
-        raise Refusal("one layer would do more work than these together", "Nothing to gain: it is faster as it is.")
+    # An estimate from below, to spare building what cannot pay.
+    _require_less_work(shape(root)[first.axis] * shape(source)[first.axis] // first.geometry.groups, budget)
+    merged = _as_one_layer(g, source, nodes, layers)
+    _require_less_work(_cost(merged), budget)
+    return merged.build(g)
 
+
+def _require_less_work(cost: int, budget: int) -> None:
+    if cost > budget:
+        raise Refusal("one layer would do more work than these together", NO_GAIN)
+
+
+def _as_one_layer(g: Rewriter, source: Node, nodes: list[Node], layers: dict[Node, Layer]) -> Layer:
+    """Write each node in turn as one layer on `source`, and return the last."""
+    first = next(iter(layers.values()))
     forms: dict[Node, Layer] = {}
 
     def form(node: Node) -> Layer:
@@ -131,9 +166,7 @@ def _collapse(g: Rewriter, root: Node, wanted_layers: int) -> Replacement:
             given = arguments(node)
             factor = given["alpha"] * (1 if g.op(node) is aten.add else -1)
             forms[node] = _sum(g, form(given["self"]), form(given["other"]), factor)
-    if _cost(forms[root]) > budget:
-        raise Refusal("one layer would do more work than these together", "Nothing to gain: it is faster as it is.")
-    return forms[root].build(g)
+    return forms[nodes[-1]]
 
 
 @rule("merge-branches", (aten.add, aten.sub), exact=False)
@@ -144,7 +177,9 @@ def merge_branches(g: Rewriter, node: Node) -> Replacement:
 @rule("merge-consecutive", LAYERS, exact=False)
 def merge_consecutive(g: Rewriter, node: Node) -> Replacement:
     layer = read_layer(g, node)
-    inner = layer and layer.is_pointwise and read_layer(g, layer.input)
+    if layer is None or not layer.is_pointwise:
+        return None
+    inner = read_layer(g, layer.input)
     return _collapse(g, node, 2) if inner and inner.geometry.groups == 1 else None
 
 

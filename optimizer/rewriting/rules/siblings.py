@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch.fx import Node
 
 from frostfold.analysis import ops
-from frostfold.graph.nodes import arguments, aten, is_getitem, is_static, operand, rank, shape
+from frostfold.graph.nodes import ancestors, arguments, aten, dtype, fake, is_getitem, is_static, operand, rank, shape
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
@@ -16,8 +16,10 @@ SPLITS = ops.named("split split_with_sizes chunk")
 
 
 def merged(g: Rewriter, layers: list[Layer]) -> dict[Node, Node]:
+    """Each layer's piece of one wide layer."""
     first = layers[0]
-    weight = g.call(aten.cat.default, [layer.weight for layer in layers], int(first.geometry.transposed))
+    output_axis = 1 if first.geometry.transposed else 0
+    weight = g.call(aten.cat.default, [layer.weight for layer in layers], output_axis)
     bias = None
     if any(layer.bias for layer in layers):
         biases = [layer.bias or build.full(g, [layer.channels], 0, like=weight) for layer in layers]
@@ -47,7 +49,22 @@ def mergeable(g: Rewriter, node: Node) -> list[Layer]:
             "its result must be a tensor of its own, which would take a copy",
             "It would go if the model did not return that value.",
         )
-    return free if len(free) > 1 else []
+    free = _without_misaligning(g, free)
+    return free if layer in free and len(free) > 1 else []
+
+
+def _without_misaligning(g: Rewriter, layers: list[Layer]) -> list[Layer]:
+    """Fused attention on a GPU raises unless each row of its operands starts at a multiple of 16 bytes."""
+    aligned = [layer for layer in layers if layer.channels * dtype(layer.node).itemsize % 16 == 0]
+    if len(aligned) == len(layers):
+        return layers
+    attending = [layer for layer in layers if _feeds_attention(g, layer.node)]
+    return aligned if attending and all(layer in aligned for layer in attending) else layers
+
+
+def _feeds_attention(g: Rewriter, node: Node) -> bool:
+    views = ancestors([node], lambda view: [user for user in view.users if view in ops.aliased_inputs(user)])
+    return any(g.op(user) is aten.scaled_dot_product_attention for view in views for user in view.users)
 
 
 @rule("merge-siblings", LAYERS, exact=False)
@@ -58,8 +75,12 @@ def merge_siblings(g: Rewriter, node: Node) -> Replacement:
 
 def _sole_readers(g: Rewriter, split: Node) -> list[Node] | None:
     """The one reader of each piece, in order."""
-    items = sorted((user for user in split.users if is_getitem(user)), key=lambda item: item.args[1])  # type: ignore[arg-type, return-value]
-    if [item.args[1] for item in items] != list(range(len(split.meta["val"]))) or not all(map(g.private_op, items)):
+    by_position = {user.args[1]: user for user in split.users if is_getitem(user)}
+    positions = range(len(fake(split)))
+    if len(split.users) != len(positions) or by_position.keys() != set(positions):
+        return None
+    items = [by_position[position] for position in positions]
+    if not all(map(g.private_op, items)):
         return None
     readers = [next(iter(item.users)) for item in items]
     return readers if len(readers) > 1 and g.effects.returned.isdisjoint(readers) else None

@@ -13,8 +13,8 @@ from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Replacement, rule
 from frostfold.rewriting.rules.views import axis_before, is_reshape
 
-_ELEMENTWISE = ops.named("gelu silu hardtanh hardswish hardsigmoid leaky_relu to _to_copy contiguous clone")
-_FARTHEST = 8
+_COPIES = ops.named("to _to_copy contiguous clone")
+_FARTHEST = 8  # how many ops a cut looks ahead for a matrix product that it would shrink
 
 #: The axis along which each input must be cut. Inputs that are left out are used whole.
 Cuts = dict[Node, int]
@@ -31,7 +31,7 @@ def _cuts(g: Rewriter, node: Node, axis: int) -> Cuts | None:
         spanning = (source for source in sources if is_tensor(source) and rank(source) >= from_end)
         return {source: rank(source) - from_end for source in spanning if shape(source)[-from_end] != 1}
 
-    if torch.Tag.pointwise in node.target.tags or op in _ELEMENTWISE:
+    if ops.is_elementwise(node) or op in _COPIES:
         cuts = broadcast(node.all_input_nodes)
         return cuts if all(shape(source)[dim] == shape(node)[axis] for source, dim in cuts.items()) else None
     if is_reshape(g, node) or op in ops.PERMUTES:

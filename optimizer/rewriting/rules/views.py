@@ -9,12 +9,21 @@ from frostfold.analysis import ops
 from frostfold.analysis.layouts import is_contiguous
 from frostfold.graph.nodes import Shape, aten, dtype, fake, operand, packet, rank, shape
 from frostfold.rewriting import build
-from frostfold.rewriting.rewriter import Rewriter
+from frostfold.rewriting.rewriter import SHAPE_ONLY, Rewriter
 from frostfold.rewriting.rule import Replacement, rule
 
 
 def is_reshape(g: Rewriter, node: Node) -> bool:
     return g.op(node) in ops.RESHAPES and dtype(node) == dtype(operand(node))
+
+
+def behind_views(g: Rewriter, node: Node) -> tuple[Node, list[Node]]:
+    """The value that `node` is a reshaped or permuted form of, with those reshapes and permutes from the last back."""
+    views = []
+    while is_reshape(g, node) or g.op(node) in ops.PERMUTES:
+        views.append(node)
+        node = operand(node)
+    return node, views
 
 
 def permutation(node: Node) -> list[int]:
@@ -65,4 +74,16 @@ def merge_permutes(g: Rewriter, node: Node) -> Replacement:
     return inner if order == sorted(order) else None
 
 
-RULES = (merge_reshapes, merge_permutes)
+@rule(SHAPE_ONLY, (aten.reshape_as, aten.expand_as, aten.type_as), exact=True)
+def spell_out_type(g: Rewriter, node: Node) -> Replacement:
+    """`x.reshape_as(y)` takes nothing from `y` but what the graph already knows."""
+    source, model = operand(node), operand(node, 1)
+    if g.op(node) is aten.reshape_as:
+        return build.reshape(g, source, shape(node))
+    if g.op(node) is aten.expand_as:
+        return g.call(aten.expand.default, source, [build.size(g, size, near=source) for size in shape(node)])
+    is_known = source in g.sure_dtypes and model in g.sure_dtypes and fake(source).device == fake(model).device
+    return build.cast(g, source, dtype(node)) if is_known else None
+
+
+RULES = (spell_out_type, merge_reshapes, merge_permutes)

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from tests.support import Model, batch_norm, conv, cube, ops, optimized, parameter, randn, refusals, trained
+import frostfold
+from tests.support import Model, batch_norm, conv, cube, export, ops, optimized, parameter, randn, refusals, trained
 
 both_forms = pytest.mark.parametrize("decomposed", [False, True])
 LAYERS = {
@@ -131,3 +132,59 @@ def test_exact_leaves_out_what_rounds():
 def test_skip_turns_one_rule_off():
     model = Model(lambda m, x: m.norm(m.conv(x)), conv=conv(), norm=batch_norm())
     assert "batch_norm" in ops(optimized(model, cube(), skip="fold-affine"))
+
+
+def linear(body, **members):
+    return Model(body, a=nn.Linear(8, 8), **members)
+
+
+@pytest.mark.parametrize("sizes", [(4,), (4, 1), (2, 1, 1, 1), (1, 1, 4, 1, 1), (4, 4, 4)])
+@pytest.mark.parametrize("op", [torch.mul, torch.add])
+def test_constant_on_another_axis(check, op, sizes):
+    check(Model(lambda m, x: op(m.conv(x), m.k), conv=conv(), k=randn(sizes)), cube())
+
+
+def test_constant_on_the_left(check):
+    model = Model(
+        lambda m, x: (m.k - m.a(x), 0 + m.b(x), m.k / m.c(x).exp()), a=conv(), b=conv(), c=conv(), k=randn(4, 1, 1)
+    )
+    check(model, cube())
+
+
+def test_alpha_and_beta(check):
+    def body(m, x):
+        return torch.add(m.conv(x), m.k, alpha=3), torch.addmm(m.bias, x.view(-1, 4), m.weight, beta=0.25, alpha=2)
+
+    check(Model(body, conv=conv(), k=randn(4, 1, 1), bias=parameter(4), weight=parameter(4, 4)), cube())
+
+
+def test_infinite_gate(check):
+    gate = torch.tensor([1, torch.inf, 2, 0]).view(4, 1, 1)
+    check(Model(lambda m, x: (m.conv(x) * m.gate).clamp(-1, 1), conv=conv(), gate=gate), cube())
+
+
+def test_two_convs_with_two_scalars(check):
+    check(Model(lambda m, x: 2.0 * m.a(x) + m.b(x) * -3.0, a=conv(), b=conv()), cube())
+
+
+def test_square_transposed_conv(check):
+    check(Model(lambda m, x: m.conv(x) * m.k, conv=nn.ConvTranspose2d(4, 4, 3), k=randn(4, 1, 1)), cube())
+
+
+def test_small_shift_before_a_large_scale():
+    x = 47.6 + 1e-3 * randn(16, 8)
+    optimized(linear(lambda m, x: m.a((x - 47.6) / 1e-3)), x, calls=[(x,)], tolerance=2e-4)
+
+
+def test_one_input_channel_underflows_fp16():
+    spread = torch.tensor([6e4] + [1.0] * 7).half()
+    x = torch.rand(16, 8).half() * spread
+    model = Model(lambda m, x: F.linear(x / m.spread, m.w).float() * 1e3, w=(randn(8, 8) * 5e-4).half(), spread=spread)
+    optimized(model, x, calls=[(x,)], tolerance=3e-2)
+
+
+@pytest.mark.parametrize(("dtype", "cure"), [(torch.float16, "float32"), (torch.float64, "zero divisor")])
+def test_the_cure_for_a_weight_that_is_not_finite_fits_its_dtype(dtype, cure):
+    model = Model(lambda m, x: m.conv(x) / m.k, conv=conv().to(dtype), k=torch.zeros(4, 1, 1, dtype=dtype))
+    (refusal,) = frostfold.preview(export(model, cube().to(dtype))).refusals
+    assert cure in refusal.cure

@@ -100,3 +100,31 @@ def test_other_padding_stays(padding):
 def test_in_place_ops_stay_in_place():
     model = Model(lambda m, x: m.relu(m.conv(x).mul_(2)), conv=conv(), relu=nn.ReLU(inplace=True))
     assert ops(optimized(model, cube())) == {"conv2d": 1, "relu_": 1}
+
+
+def test_scalars_that_compare_equal(check):
+    def body(m, x):
+        whole = x.long()
+        return (
+            torch.stack([1 / (x * 0.0), 1 / (x * -0.0), 1 / (-x.abs() * 0 + 0)]),
+            (whole * 2).neg(),
+            (whole * 2.0).neg(),
+        )
+
+    check(Model(body), randn(3))
+
+
+def test_times_zero_keeps_nan(check):
+    calls = [(torch.tensor([torch.nan, torch.inf, value]),) for value in (1.0, 2.0)]
+    check(Model(lambda m, x: x * 0 + x * m.zeros, zeros=torch.zeros(3)), randn(3), calls=calls)
+
+
+def test_explicit_layout_before_group_norm():
+    model = Model(lambda m, x: m.norm(x.clone(memory_format=torch.contiguous_format) * 2), norm=nn.GroupNorm(2, 4))
+    other_layout = (cube() + 1e3).contiguous(memory_format=torch.channels_last)
+    optimized(model, cube(), calls=[(other_layout,)], tolerance=1e-3)
+
+
+def test_explicit_layout_of_an_output():
+    model = Model(lambda m, x: (x * 2).clone(memory_format=torch.contiguous_format))
+    optimized(model, randn(4, 4), calls=[(randn(4, 4).t(),)])

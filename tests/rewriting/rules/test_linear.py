@@ -149,3 +149,35 @@ def test_consecutive_linears_merge_where_that_is_less_work():
 
     assert ops(optimized(stack(16), randn(3, 8))) == {"linear": 1}
     assert "more work" in refusals(optimized(stack(2), randn(3, 8)), "merge-consecutive")
+
+
+def linear(body, **members):
+    return Model(body, a=nn.Linear(8, 8), **members)
+
+
+def test_siblings_with_mixed_biases(check):
+    def body(m, x):
+        return F.linear(x, m.q, m.q_bias), F.linear(x, m.k, m.k_bias), F.linear(x, m.v)
+
+    weights = {name: parameter(4, 4) for name in "qkv"}
+    check(Model(body, q_bias=parameter(4), k_bias=parameter(1, 4), **weights), randn(2, 4))
+
+
+def test_large_shift_inside_merged_branches():
+    x = 1e6 + randn(16, 8)
+    model = linear(lambda m, x: m.a(x - 1e6) + m.b(x - m.mean), b=nn.Linear(8, 8), mean=1e6 + randn(8))
+    optimized(model, x, calls=[(x,)], tolerance=2e-4)
+
+
+def test_addmm_with_alpha_zero_does_not_read_its_matrices():
+    model = Model(lambda m, x: torch.addmm(m.b, x, m.w, alpha=0), w=randn(8, 8), b=randn(8))
+    optimized(model, randn(3, 8), calls=[(torch.full((3, 8), torch.nan),)])
+
+
+def test_a_narrow_sibling_does_not_misalign_the_operands_of_attention():
+    def body(m, x):
+        *heads, gate = (layer(x) for layer in m.layers)
+        return F.scaled_dot_product_attention(*(head[:, None] for head in heads)).sum((1, 3)) * gate.sum(-1)
+
+    model = Model(body, layers=nn.ModuleList(nn.Linear(8, width) for width in (8, 8, 8, 2)))
+    assert [value.shape for value in optimized(model, randn(2, 3, 8)).folded] == [[24, 8], [24]]

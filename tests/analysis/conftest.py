@@ -1,0 +1,1 @@
+from tests.forms import check  # noqa: F401

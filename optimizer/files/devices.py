@@ -1,6 +1,6 @@
 """Moves a graph's JSON to the CPU and back, so that a program for any device can be worked on anywhere.
 
-A program has one home device. The few nodes that are elsewhere, such as a CPU scalar in a CUDA program, carry a mark.
+A program has one main device. The few nodes that are elsewhere, such as a CPU scalar in a CUDA program, carry a mark.
 """
 
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 from frostfold.files.layout import all_graphs
 
-#: In the custom metadata of a node that is not on the home device: the device that it is on.
+#: In the custom metadata of a node that is not on the main device: the device that it is on.
 DEVICE_KEY = "frostfold_device"
 
 
@@ -19,9 +19,18 @@ def encoded(device: str) -> dict[str, Any]:
     return {"type": kind, "index": int(index) if index else None}
 
 
-def _name(device: Any) -> str:
+def device_name(kind: str, index: int | None) -> str:
     """A model that was exported without data is meant for the CPU."""
-    return "cpu" if device["type"] in ("cpu", "meta") else f"{device['type']}:{device.get('index') or 0}"
+    return "cpu" if kind in ("cpu", "meta") else f"{kind}:{index or 0}"
+
+
+def main_device(counts: Counter[str]) -> str:
+    """Given how many values are on each: the most common one other than the CPU, if there is any."""
+    return next((device for device, _ in counts.most_common() if device != "cpu"), "cpu")
+
+
+def _name(device: Any) -> str:
+    return device_name(device["type"], device.get("index"))
 
 
 def _places(graph: Any, node: Any) -> list[Any]:
@@ -36,35 +45,31 @@ def _inputs(graph: Any) -> dict[str, Any]:
     return {name: graph["tensor_values"][name]["device"] for name in names}
 
 
-def home_of(graph: Any) -> str:
-    counts = Counter(_name(meta["device"]) for meta in graph["tensor_values"].values())
-    return next((device for device, _ in counts.most_common() if device != "cpu"), "cpu")
-
-
 def move_to_cpu(graph: Any) -> tuple[str, dict[str, str]]:
-    """Returns the home device, and the device of each input that is elsewhere."""
-    home = home_of(graph)
-    away = {name: _name(device) for name, device in _inputs(graph).items() if _name(device) != home}
+    """Returns the main device, and the device of each input that is elsewhere."""
+    main = main_device(Counter(_name(meta["device"]) for meta in graph["tensor_values"].values()))
+    elsewhere = {name: _name(device) for name, device in _inputs(graph).items() if _name(device) != main}
     for scope in all_graphs(graph):
         for node in scope["nodes"]:
             places = _places(scope, node)
-            if places and _name(places[0]) != home:
+            if places and _name(places[0]) != main:
                 custom = json.loads(node["metadata"].get("custom", "{}"))
                 node["metadata"]["custom"] = json.dumps(custom | {DEVICE_KEY: _name(places[0])})
             for device in places:
                 device.update(encoded("cpu"))
         for device in _inputs(scope).values():
             device.update(encoded("cpu"))
-    return home, away
+    return main, elsewhere
 
 
-def move_home(graph: Any, home: str, away: Mapping[str, str]) -> None:
+def move_from_cpu(graph: Any, main: str, elsewhere: Mapping[str, str]) -> None:
+    """Undoes `move_to_cpu`, given what that returned."""
     for scope in all_graphs(graph):
         for name, device in _inputs(scope).items():
-            device.update(encoded(away.get(name, home)))
+            device.update(encoded(elsewhere.get(name, main)))
         for node in scope["nodes"]:
             custom = json.loads(node["metadata"].pop("custom", "{}"))
-            target = custom.pop(DEVICE_KEY, home)
+            target = custom.pop(DEVICE_KEY, main)
             for device in _places(scope, node):
                 device.update(encoded(target))
             if custom:

@@ -1,6 +1,6 @@
 """Refuses text in a program's JSON that torch would evaluate, import or paste into Python source.
 
-Only strings are judged here. `serde` refuses anything else in a place where the schema has a string.
+Only strings are judged here. The decoder refuses anything else in a place where the schema has a string.
 """
 
 import json
@@ -11,12 +11,12 @@ from typing import Any
 
 from frostfold.files import expressions
 
-# `serde` also requires that a name under `torch.ops` leads to an op.
+# The decoder also requires that a name under `torch.ops` leads to an op.
 _TARGET = re.compile(
     r"torch\.ops\.[A-Za-z_]\w*\.\w+(\.(?!__|_op$|_op_dk$)\w+)?"
     r"|_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|abs|eq|ne|lt|le|gt|ge|and_|or_|xor|not_"
     r"|lshift|rshift)|math\.(ceil|floor|trunc)|builtins\.round|torch\._?sym_\w+"
-    r"|torch\._functorch\.predispatch\.[a-z_]+",
+    r"|torch\._functorch\.predispatch\.(?!__)[a-z_]+",
     re.ASCII,
 )
 _REACHES_OUTSIDE = re.compile(

@@ -9,34 +9,44 @@ import torch
 from frostfold.common.errors import UnusableInput
 
 
+def is_available(name: str) -> bool:
+    device = torch.device(name)
+    return device.type == "cpu" or (device.index or 0) < _device_count(device.type)
+
+
 def require_device(name: str) -> torch.device:
     device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UnusableInput(f"Cannot use {name}: torch sees {torch.cuda.device_count()} CUDA devices on this machine.")
-    if device.type not in ("cpu", "cuda") and not str(torch.accelerator.current_accelerator()).startswith(device.type):
-        raise UnusableInput(f"Cannot use {name}: this machine has no such device.")
+    if not is_available(name):
+        count, kind = _device_count(device.type), device.type.upper()
+        raise UnusableInput(f"Cannot use {name}: torch sees {count} {kind} devices on this machine.")
     return device
+
+
+def _device_count(kind: str) -> int:
+    accelerator = torch.accelerator.current_accelerator()
+    return torch.accelerator.device_count() if accelerator is not None and accelerator.type == kind else 0
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autograd, none of the caller's autocast, and no TF32 or bf16 inside fp32 products."""
     backends: Any = torch.backends
-    settings = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
-    before = [setting.fp32_precision for setting in settings]
+    settings = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    # These are the whole process's, and `torch.export` raises while cuDNN's differ from its older flag.
+    if device.type == "cuda":
+        settings += [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    reduced = [(each, each.fp32_precision) for each in settings if each.fp32_precision not in ("ieee", "none")]
     try:
-        for setting in settings:
+        for setting, _ in reduced:
             setting.fp32_precision = "ieee"
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
     finally:
-        for setting, precision in zip(settings, before, strict=True):
-            setting.fp32_precision = precision
-
-
-def is_available(device: str) -> bool:
-    place = torch.device(device)
-    return place.type == "cpu" or (place.type == "cuda" and (place.index or 0) < torch.cuda.device_count())
+        for setting, precision in reduced:
+            # A setting that was inherited from its backend's goes back to inheriting.
+            setting.fp32_precision = "none"
+            if setting.fp32_precision != precision:
+                setting.fp32_precision = precision
 
 
 def finishing(call: Callable[[], Any], device: str) -> Callable[[], Any]:
@@ -44,7 +54,7 @@ def finishing(call: Callable[[], Any], device: str) -> Callable[[], Any]:
 
     def finished() -> Any:
         result = call()
-        torch.cuda.synchronize(device)
+        torch.accelerator.synchronize(device)
         return result
 
     return call if device == "cpu" else finished

@@ -11,35 +11,42 @@ _SETTING_UP = threading.RLock()
 
 
 class DeferredFakeMode(FakeTensorMode):
-    """Sets itself up when the first op runs on one of its tensors. Reading their sizes, dtype or device does not."""
+    """Sets itself up when an op first runs under it, or its `shape_env` is asked for.
+
+    Reading the sizes, strides, dtype or `device` of its tensors does neither.
+    """
 
     # All that a new `FakeTensor` asks its mode, at torch's defaults.
     allow_meta = True
     _allow_unsafe_data_ptr_access = True
 
-    def __init__(self, shape_env: Any = None) -> None:
-        """A program with symbolic sizes passes the `ShapeEnv` that they belong to."""
-        self._given_shape_env = shape_env
-        self._is_set_up = False
+    _is_set_up = False
+
+    def __init__(self) -> None:
+        """Leaves the work to `__getattr__`."""
 
     def __getattr__(self, name: str) -> Any:
+        """Python calls this for any attribute that `FakeTensorMode.__init__` has yet to set."""
         with _SETTING_UP:
             if not self._is_set_up:
+                from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
                 self._is_set_up = True
-                shape_env = self._given_shape_env or new_shape_env()
+                shape_env = ShapeEnv(assume_static_by_default=True)
                 super().__init__(allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env)
         return object.__getattribute__(self, name)
 
 
-def new_shape_env() -> Any:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # imports sympy
-
-    return ShapeEnv(assume_static_by_default=True)
-
-
 def fake_tensor(
-    mode: FakeTensorMode, sizes: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+    mode: FakeTensorMode,
+    sizes: Sequence[Any],
+    strides: Sequence[Any],
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    requires_grad: bool = False,
 ) -> FakeTensor:
     """Made without running an op under `mode`."""
     with torch.inference_mode(False):
-        return FakeTensor(mode, torch.empty_strided(sizes, strides, dtype=dtype, device="meta"), device)
+        blank = torch.empty_strided(sizes, strides, dtype=dtype, device="meta", requires_grad=requires_grad)
+        return FakeTensor(mode, blank, device)

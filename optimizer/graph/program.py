@@ -206,6 +206,12 @@ class Program:
         )
 
 
+def keep_name(placeholder: Node, name: str) -> None:
+    """Guards and mutation specs know inputs by name, and fx would rename one called `input`."""
+    placeholder.name = placeholder.target = name
+    placeholder.graph._graph_namespace._used_names.add(name)
+
+
 def copy_module(source: GraphModule, kind: type[GraphModule] = Uncompiled) -> tuple[GraphModule, dict[Node, Node]]:
     """Copy a graph, giving each use of a subgraph its own copy. Also returns each node's twin."""
     graph = Graph()
@@ -216,9 +222,7 @@ def copy_module(source: GraphModule, kind: type[GraphModule] = Uncompiled) -> tu
         twin.meta = {key: node.meta[key] for key in _COPIED_META if key in node.meta}
         twin.type = None
         if node.op == "placeholder":
-            # Guards and mutation specs know inputs by name, and fx would rename one called `input`.
-            twin.name = twin.target = node.name
-            graph._graph_namespace._used_names.add(node.name)
+            keep_name(twin, node.name)
         elif node.op == "get_attr":
             inner = subgraph(node)
             twin.target = twin.name

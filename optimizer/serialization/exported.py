@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
-from frostfold.graph import pytrees
+from frostfold.graph import marks, pytrees
 from frostfold.graph.fakes import Fakes
 from frostfold.graph.nodes import fake, is_tensor, placeholders, walk
 from frostfold.graph.objects import PickledObject
@@ -50,6 +50,8 @@ def to_exported(program: Program) -> ExportedProgram:
     program = on_own_device(program)
     module, _ = copy_module(program.module, GraphModule)
     for node in walk(module.graph):
+        if marks.DEVICE_OVERRIDE.is_on(node):
+            marks.DEVICE_OVERRIDE.remove(node)
         # Torch's tracers would take two inputs that share one fake tensor for the same input.
         node.meta["val"] = tree_map_only(torch.Tensor, program.fakes.copy, fake(node))
     state: dict[str, Any] = {}

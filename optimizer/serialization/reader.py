@@ -19,7 +19,9 @@ from frostfold.graph.nodes import fake
 from frostfold.graph.objects import PickledObject
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import is_plain, view_of, without_repeats
-from frostfold.serialization import pickles, serde
+from frostfold.serialization import pickles
+from frostfold.serialization.decoder import decode
+from frostfold.serialization.literals import blank_tensor
 from frostfold.serialization.pickles import NeedsTrust
 from frostfold.serialization.subclasses import make_weights_plain
 
@@ -40,7 +42,7 @@ def read(path: Path, *, trust_pickle: bool = False, hold: Hold = lambda copy: co
             values |= _pickled_weights(archive, views, trust_pickle)  # first, since it may import custom ops
         example = others.pop(layout.example_member(archive.model), memoryview(b""))
         opened_example = _example(example, trust_pickle)
-        program = serde.decode(document)
+        program = decode(document)
         intact.result()
 
         for node, spec in program.inputs.items():
@@ -63,7 +65,7 @@ def _plain_weights(archive: Archive, raw: RawWeights, hold: Hold) -> dict[str, A
     by_member: dict[str, dict[str, Tensor]] = {}
     for name, payload in archive.payloads.items():
         if not payload.is_pickled:
-            by_member.setdefault(payload.member, {})[name] = serde.decode_tensor(payload.meta)
+            by_member.setdefault(payload.member, {})[name] = blank_tensor(payload.meta)
     values: dict[str, Any] = {}
     for member, blanks in by_member.items():
         if layout.EXTERNAL in member:

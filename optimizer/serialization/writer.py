@@ -25,6 +25,7 @@ from frostfold.graph.nodes import byte_size, fake
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import by_storage, compact, raw_bytes, view_of
 from frostfold.serialization import serde
+from frostfold.serialization.placement import example_on_own_device
 from frostfold.serialization.sidecar import SidecarWriter
 
 # A fixed root and date make the bytes independent of the file's name and of the clock.
@@ -154,7 +155,7 @@ def _example_bytes(program: Program) -> bytes | memoryview:
     if interface.stored_example is not None or interface.example is None:
         return interface.stored_example or b""
     buffer = io.BytesIO()
-    torch.save(interface.example, buffer)
+    torch.save(example_on_own_device(program), buffer)
     return buffer.getvalue()
 
 

@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from frostfold import targets
 from frostfold.analysis import ops
 from frostfold.api.module_snapshot import ModuleSnapshot, in_mode, require_plain
 from frostfold.api.prepare import prepare
@@ -73,7 +74,7 @@ class _Exporter:
             for name, value in (exported.constants | exported.state_dict).items():
                 require_plain(name, value)
             program = replace(from_exported(exported), weights_may_change=True)
-            if program.device != "cpu" or self.options.target == "cuda":
+            if program.device != "cpu" or targets.target_named(self.options.target).device != "cpu":
                 raise UnusableInput(
                     "freeze works on the CPU. For a GPU, export the module, then use optimize and load."
                 )

@@ -14,7 +14,8 @@ from frostfold.folding.evaluate import Evaluator
 from frostfold.graph.nodes import ancestors, aten, fake, results
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import with_strides
-from frostfold.pipeline.repair import in_memory, until_verified
+from frostfold.pipeline.repair import until_verified
+from frostfold.pipeline.sinks import InMemory
 from frostfold.runtime.executable import Executable
 
 
@@ -61,7 +62,7 @@ class RefoldableProgram:
         self.original = replace(original, tensors=blanks)
 
     def _optimize(self, weights: dict[Node, Tensor]) -> None:
-        program, planned = until_verified(replace(self.original, tensors=weights), self._options, in_memory)
+        program, planned = until_verified(replace(self.original, tensors=weights), self._options, InMemory())
         folded = planned.folded
         kept = {self.nodes[name]: placeholder for placeholder, name in folded.kept.items()}
         shared = {node: placeholder for node, placeholder in kept.items() if placeholder not in planned.state}

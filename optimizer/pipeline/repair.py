@@ -7,12 +7,10 @@ from frostfold.common.options import Options
 from frostfold.graph.program import Program
 from frostfold.pipeline.bisection import Repairs
 from frostfold.pipeline.planning import Plan, Planner
-from frostfold.pipeline.sinks import InMemory, OnTrial, Sink
+from frostfold.pipeline.sinks import OnTrial, Sink
 from frostfold.precision.formats import AUTO, ORIGINAL
 from frostfold.report.records import Verification
 from frostfold.verification.check import check
-
-in_memory = InMemory()
 
 
 def until_verified(original: Program, options: Options, sink: Sink) -> tuple[Program, Plan]:

@@ -1,7 +1,7 @@
 """Small seeded models: ordinary ones to put faults in, and touchy ones whose rounding is easy to take for a fault."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,11 +17,13 @@ class Subject:
     module: nn.Module
     example: tuple[Tensor, ...]
     has_mask: bool = False
+    #: Real inputs, to verify on in place of made-up ones.
+    inputs: list[Tensor] | None = None
 
     def to(self, dtype: torch.dtype) -> "Subject":
         """Converts the module in place."""
         example = tuple(value.to(dtype) if value.is_floating_point() else value for value in self.example)
-        return Subject(self.module.to(dtype), example, self.has_mask)
+        return replace(self, module=self.module.to(dtype), example=example)
 
     def export(self) -> ExportedProgram:
         return torch.export.export(self.module.eval(), self.example)

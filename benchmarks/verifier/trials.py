@@ -14,14 +14,13 @@ from benchmarks.verifier.subjects import Subject
 @dataclass(frozen=True)
 class FaultTrial:
     name: str
-    dtype: torch.dtype
     effect: Effect
     is_caught: bool
 
 
-def _built(build: Callable[[], Subject], dtype: torch.dtype, seed: int) -> Subject:
+def _built(build: Callable[[], Subject], dtype: torch.dtype | None, seed: int) -> Subject:
     torch.manual_seed(seed)
-    return build().to(dtype)
+    return build() if dtype is None else build().to(dtype)
 
 
 def try_faults(build: Callable[[], Subject], dtype: torch.dtype, count: int, seed: int = 0) -> Iterator[FaultTrial]:
@@ -32,14 +31,14 @@ def try_faults(build: Callable[[], Subject], dtype: torch.dtype, count: int, see
         candidate = frostfold.optimize(fault.subject.export(), verify=False).program
         verdict = frostfold.verify(original, candidate)
         is_caught = verdict.could_run and not verdict.passed
-        yield FaultTrial(f"{fault.kind}: {fault.place}", dtype, oracle.effect_of(fault), is_caught)
+        yield FaultTrial(f"{fault.kind}: {fault.place}", oracle.effect_of(fault), is_caught)
 
 
-def try_right(build: Callable[[], Subject], dtype: torch.dtype, target: str, seed: int = 0) -> str | None:
+def try_right(build: Callable[[], Subject], dtype: torch.dtype | None, target: str, seed: int = 0) -> str | None:
     """The false alarm, if there is one: verification failed, or made `optimize` leave out a rewrite."""
-    program = _built(build, dtype, seed).export()
+    subject = _built(build, dtype, seed)
     try:
-        report = frostfold.optimize(program, target=target).report
+        report = frostfold.optimize(subject.export(), target=target, inputs=subject.inputs).report
     except frostfold.VerificationFailed as error:
         return str(error)
     return next((warning for warning in report.warnings if warning.startswith("Left out")), None)

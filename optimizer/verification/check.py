@@ -118,7 +118,8 @@ class _Comparison:
 
 
 def _device_for(program: Program) -> str:
-    return program.device if is_available(program.device) else "cpu"
+    """The runner seeds and restores random numbers only on the CPU and on CUDA."""
+    return program.device if program.device.startswith("cuda") and is_available(program.device) else "cpu"
 
 
 def _runners_of(candidate: Program, device: str) -> list[Runner]:

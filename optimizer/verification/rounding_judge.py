@@ -101,6 +101,8 @@ class RoundingJudge:
 
     def _unexplained(self, doubtful: list[_Difference], calls: Sequence[Call]) -> _Difference | None:
         """Run the perturbed original until its noise explains each difference. Returns one that it does not."""
+        if doubtful and self._original.run_as_exported is not None:
+            self._centre_on_plain_graph(doubtful, calls)
         run = 0
         while doubtful:
             gain = 1.0 if run < _USUAL_RUNS else SEARCH_GAIN
@@ -119,6 +121,15 @@ class RoundingJudge:
                     remaining.append(difference)
             doubtful = remaining
         return None
+
+    def _centre_on_plain_graph(self, doubtful: list[_Difference], calls: Sequence[Call]) -> None:
+        """The perturbed graph is the one without tensor subclasses. A fault in making it must not pass for noise."""
+        plain = self._run_perturbed(calls, seed=0, gain=0.0)
+        for difference in doubtful:
+            centre = None if plain is None else difference.read(plain[difference.slot])
+            if centre is None or centre.shape != difference.expected.shape:
+                raise self._rejection(difference, calls[-1].case.label)
+            difference.noise = Noise(centre.clone())
 
     def _gives_up(self, difference: _Difference, noise: Noise, runs: int) -> bool:
         if difference.slot in self._can_jump:

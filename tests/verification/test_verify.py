@@ -7,6 +7,7 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
+from frostfold.extend import register_backend
 from frostfold.folding import fold
 from frostfold.rewriting.matchers import affine
 from frostfold.verification.compare import error
@@ -128,3 +129,10 @@ def test_a_narrower_range_is_a_difference(top):
 
 def test_state_that_only_one_program_writes_is_a_difference():
     assert "state 'count'" in verdict(lambda m, x: (m.count.add_(1), x * 2)[1], lambda m, x: x * 2).failure
+
+
+def test_a_fusion_backend_is_verified_on_the_portable_target(tmp_path):
+    register_backend("doubling", lambda group, inputs: lambda *args: [2 * y for y in group(*args)])
+    source = export(Model(lambda m, x: x + 1), randn(4))
+    frostfold.optimize(source, tmp_path / "out.pt2", fuse="doubling=add", verify=False)
+    assert "output 0 is off" in frostfold.verify(source, tmp_path / "out.pt2").failure

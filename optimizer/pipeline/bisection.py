@@ -44,12 +44,13 @@ class Repairs:
     ) -> tuple[list[Rewrite], Verification]:
         """The rewrites among which the first faulty one lies, and the verdict on the shortest plan that failed.
 
-        There are none if the plan fails without any rewrite, and several if time ran out.
+        There are several if time ran out. There are none if the fault lies elsewhere: a plan fails without any
+        rewrite, or passes with all of them when it is not written.
         """
         original, options = planner.original, planner.options
         silent = Planner(original, replace(options, print_after=()), planner.target)
-        # A plan with `failing` rewrites fails, and one with `passing` passes. At first none is known to pass.
-        passing, failing = -1, len(rewrites)
+        # A plan with `passing` rewrites passes, and one with `failing` fails. Both start outside the possible counts.
+        passing, failing = -1, len(rewrites) + 1
         while failing - passing > 1 and self._seconds_left > 0:
             start, middle = time.perf_counter(), (passing + failing) // 2
             program = OnTrial().materialize(silent.plan(self.journal(limit=middle)))

@@ -24,10 +24,12 @@ def test_the_examples_run_and_what_they_register_takes_options():
     defined = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), defined)
     report = frostfold.preview(
-        defined["program"], target="Without-SiLU", skip="spell-out-silu", precision="BF16-weights"
+        defined["program"], target="Without-SiLU", skip="spell-out-silu", precision="Coarse-Weights"
     )
     assert "silu" in report.after.ops_by_kind
-    assert report.options.items() >= {"target": "without-silu", "precision": "bf16-weights", "max_error": 0.01}.items()
+    assert (
+        report.options.items() >= {"target": "without-silu", "precision": "coarse-weights", "max_error": 0.01}.items()
+    )
 
 
 def test_the_page_lists_the_passes_in_order():

@@ -69,11 +69,11 @@ def test_six_repairs_are_made_and_no_seventh(tmp_path):
 def test_a_search_that_runs_out_of_time_leaves_out_the_rules_still_under_suspicion(monkeypatch):
     readings = itertools.count(step=61)
     monkeypatch.setattr(bisection, "time", types.SimpleNamespace(perf_counter=lambda: next(readings)))
-    report = repaired("exp", "exp", "exp", "sin", "cos")
+    report = repaired("exp", "exp", "sin", "cos", "sin")
     (warning,) = report.warnings
     assert warning.startswith("Left out wrong-cos, wrong-sin everywhere")
     assert ("60 seconds" in warning, "off by" in warning) == (True, True)
-    assert report.rule_counts == {"right": 3}
+    assert report.rule_counts == {"right": 2}
     assert next(readings) == 2 * 61  # one trial
 
 

@@ -7,7 +7,6 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
-from frostfold.runtime.onednn import kernels
 from frostfold.targets import tuning
 from tests.support import Model, batch_norm, conv, cube, export, ops, optimized, parameter, randn, trained
 
@@ -17,14 +16,6 @@ LINEAR, CONV = "mkldnn._linear_pointwise", "mkldnn._convolution_pointwise"
 @pytest.fixture
 def lowered(onednn_wins):
     return lambda *args, **options: optimized(*args, target="cpu", **options)
-
-
-def ops_at_load(tmp_path, model, *inputs):
-    frostfold.optimize(export(model, *inputs), tmp_path / "out.pt2", target="cpu")
-    module = frostfold.load(tmp_path / "out.pt2")
-    with torch.autograd.profiler.profile(use_kineto=False) as profile:
-        module(*inputs)
-    return module, [event.name for event in profile.function_events if event.cpu_parent is None]
 
 
 @pytest.mark.parametrize("kernel", ["oneDNN", "oneDNN transposed"])
@@ -99,23 +90,10 @@ def test_channels_last_is_converted_only_at_the_edges(lowered):
     assert (left[CONV], left["contiguous"], "add" in left) == (3, 2, False)
 
 
-def test_load_packs_weights_and_fuses_clamps(tmp_path, onednn_wins):
-    module, called = ops_at_load(tmp_path, residual_network(), cube())
-    assert not [op for op in called if "relu" in op or "hardtanh" in op]
-    assert "mkldnn::_convolution_pointwise_" in called
-    assert all(tensor.dim() == 1 for tensor in module.state_dict().values())
-
-
 def test_a_nan_weight_is_not_hidden_by_a_clamp(lowered):
     model = residual_network()
     model.first.weight.data[0, 0, 1, 1] = math.nan
-    lowered(model, cube())
-
-
-def test_a_conv_refuses_a_uint8_image(tmp_path, onednn_wins):
-    module, _ = ops_at_load(tmp_path, residual_network(), cube())
-    with pytest.raises(RuntimeError, match="dtype"):
-        module(cube().to(torch.uint8))
+    assert ops(lowered(model, cube()))[CONV] == 3
 
 
 def test_aten_stays_where_it_is_faster(lowered, onednn_wins):
@@ -128,24 +106,30 @@ def test_aten_stays_without_onednn(monkeypatch):
     assert optimized(residual_network(), cube(), target="cpu").kernels == []
 
 
-@pytest.mark.parametrize(
-    ("kernel", "op"), [("oneDNN packed", "mkldnn::_linear_pointwise"), ("MKL packed", "mkl::_mkl_linear")]
-)
-def test_a_kernel_that_wins_only_when_packed_is_left_to_load(tmp_path, onednn_wins, kernel, op):
-    if kernel == "MKL packed" and not torch.backends.mkl.is_available():
-        pytest.skip("this build of torch has no MKL")
-    onednn_wins.update({"ATen": 5, kernel: 1})
-    assert ops_at_load(tmp_path, Model(lambda m, x: m.linear(x), linear=nn.Linear(8, 6)), randn(2, 3, 8))[1] == [op]
-    assert frostfold.inspect(tmp_path / "out.pt2").ops_by_kind == {"linear": 1}
+@pytest.mark.parametrize(("convs", "is_lowered"), [(1, False), (2, True)])
+def test_a_slightly_slower_conv_is_taken_only_for_the_sake_of_other_convs(lowered, onednn_wins, convs, is_lowered):
+    onednn_wins["oneDNN"] = 120
+    model = Model(
+        lambda m, x: m.layers(x), layers=nn.Sequential(*(nn.Sequential(conv(), nn.ReLU()) for _ in range(convs)))
+    )
+    assert ops(lowered(model, cube())).get(CONV, 0) == (convs if is_lowered else 0)
 
 
-@pytest.mark.skipif(not kernels.has_onednn(torch.bfloat16), reason="this processor has no bf16 kernels")
-@pytest.mark.parametrize("sizes", [(8,), (2, 3, 8), (0, 8)])
-def test_a_bf16_linear_layer_is_atens_in_the_file_and_packed_at_load(tmp_path, onednn_wins, sizes):
-    model, x = Model(lambda m, x: m.linear(x), linear=nn.Linear(8, 4).bfloat16()), randn(sizes).bfloat16()
-    assert ops(optimized(model, x, target="cpu")) == {"linear": 1}
-    frostfold.optimize(export(model, x), tmp_path / "out.pt2", target="cpu")
-    assert ("linear_weight" in frostfold.load(tmp_path / "out.pt2").state_dict()) == (0 in sizes)
+def test_a_conv_is_timed_with_the_conversion_that_it_needs(lowered):
+    first, *others = lowered(residual_network(), cube()).kernels
+    assert (first.layer.endswith("from channels-first"), first.layers) == (True, 1)
+    assert [(other.layer.endswith("channels-first"), other.layers) for other in others] == [(False, 2)]
+
+
+def test_a_layer_before_a_floor_keeps_its_kernel_and_is_reported_so(lowered):
+    report = lowered(Model(lambda m, x: m.linear(x).floor(), linear=nn.Linear(8, 8)), randn(2, 8))
+    assert (LINEAR in ops(report), [choice.stored for choice in report.kernels]) == (False, ["ATen"])
+
+
+def test_a_shared_weight_keeps_aten_if_only_a_copy_would_be_faster(lowered, onednn_wins):
+    onednn_wins.update({"oneDNN transposed": 1, "oneDNN": 200})
+    model = Model(lambda m, ids: F.linear(m.words(ids), m.words.weight), words=nn.Embedding(20, 8))
+    assert ops(lowered(model, torch.arange(5), max_growth=0)) == {"embedding": 1, "linear": 1}
 
 
 def test_a_tied_weight_keeps_its_layout(lowered, onednn_wins):
@@ -175,6 +159,7 @@ def test_a_decoder_block(lowered):
         return x * angles.cos() + torch.cat([-x[..., 2:], x[..., :2]], -1) * angles.sin()
 
     def body(m, x, mask):
+        x = m.embed(x)
         angles = (torch.arange(x.shape[1])[:, None] * m.rates).repeat(1, 2)
         visible = mask.bool()[:, None, None]
         for _ in range(2):
@@ -184,23 +169,44 @@ def test_a_decoder_block(lowered):
         return m.norm(x)
 
     model = Model(
-        body, rates=parameter(2), norm=trained(nn.RMSNorm(8)), qkv=nn.ModuleList(nn.Linear(8, n) for n in (8, 4, 4))
+        body,
+        embed=nn.Linear(8, 8),
+        rates=parameter(2),
+        norm=trained(nn.RMSNorm(8)),
+        qkv=nn.ModuleList(nn.Linear(8, n) for n in (8, 4, 4)),
     )
     calls = [(randn(2, length, 8), torch.randint(2, (2, length))) for length in (1, 5, 9)]
     report = lowered(model, *calls[1], dynamic=[{1: Dim("n")}] * 2, calls=calls)
     assert report.rule_counts.items() >= {"short-rotary": 2, "cpu-rms-norm": 3, "shared-mask": 1}.items()
 
 
-def test_long_attention_runs_by_head(lowered):
-    model = Model(lambda m, q, k: F.scaled_dot_product_attention(q, k, k.sin()))
-    assert ops(lowered(model, randn(2, 2, 150, 8), randn(2, 2, 260, 8)))[LINEAR] == 8
+def test_long_attention_runs_by_head_with_the_same_nans_and_empty_rows(lowered):
+    def body(m, q, k):
+        q, k = q.double().float(), k.double().float()  # so that their dtypes are sure
+        return F.scaled_dot_product_attention(q, k, k.sin())
+
+    q, k = randn(2, 2, 150, 8), randn(2, 2, 260, 8)
+    odd = q.clone()
+    odd[0, 0, 3, 0], odd[0, 1, 4, 0], odd[1, 0, 5, 0] = math.nan, math.inf, -math.inf
+    assert ops(lowered(Model(body), q, k, calls=[(q, k), (odd, k), (odd, k.abs())]))[LINEAR] == 8
+
+
+def test_a_shared_mask_hides_what_the_boolean_one_hid(lowered):
+    def body(m, x, mask):
+        x, visible = m.embed(x), mask > 0
+        return torch.stack([F.scaled_dot_product_attention(x * gain, x, x, visible) for gain in (2, 3)])
+
+    x, mask = randn(1, 2, 6, 8), torch.ones(6, 6).tril(-1)  # the first query sees nothing, and none the last key
+    poisoned = x.index_fill(2, torch.tensor([5]), math.nan)
+    report = lowered(Model(body, embed=nn.Linear(8, 8)), x, mask, calls=[(x, mask), (poisoned, mask), (x, mask * 0)])
+    assert report.rule_counts["shared-mask"] == 1
 
 
 def test_timings_are_measured_once_and_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("FROSTFOLD_CACHE", str(tmp_path))
     program = export(residual_network(), cube())
     first = frostfold.optimize(program, target="cpu").report.kernels
-    assert all(choice.microseconds.keys() >= {"ATen", "oneDNN", "oneDNN packed"} for choice in first)
+    assert all(choice.microseconds.keys() == {"ATen", "oneDNN"} for choice in first)
     monkeypatch.delattr(tuning, "race")
     assert frostfold.optimize(program, target="cpu").report.kernels == first != []
 
@@ -214,4 +220,16 @@ def test_timings_are_measured_once_and_reported(tmp_path, monkeypatch):
     ],
 )
 def test_a_single_pixel_does_not_pass_on_channels_last(onednn_wins, widen):
-    optimized(Model(lambda m, x: widen(m.conv(x)), conv=nn.Conv2d(4, 4, 4)), cube(), target="cpu")
+    report = optimized(Model(lambda m, x: widen(m.conv(x).tanh()), conv=nn.Conv2d(4, 4, 4)), cube(), target="cpu")
+    assert CONV in ops(report)
+
+
+def test_a_bias_with_gaps_is_made_dense(lowered):
+    model = Model(lambda m, x: F.linear(x, m.w, m.b.expand(8)), w=randn(8, 8), b=randn(1))
+    assert ops(lowered(model, randn(3, 8))) == {LINEAR: 1}
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_rms_norm_with_a_narrower_weight(lowered):
+    model = Model(lambda m, x: F.rms_norm(m.linear(x), [8], m.w), linear=nn.Linear(8, 8), w=randn(8).bfloat16())
+    assert lowered(model, randn(3, 8)).rule_counts["cpu-rms-norm"] == 1

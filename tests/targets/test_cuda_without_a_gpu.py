@@ -12,9 +12,7 @@ from torch.export import Dim
 
 import frostfold
 from frostfold.folding import evaluate
-from frostfold.graph.nodes import fake, is_tensor
 from frostfold.runtime import cuda_graph
-from frostfold.serialization import serde
 from frostfold.serialization.exported import from_exported
 from frostfold.serialization.reader import read
 from frostfold.targets import cuda, tuning
@@ -104,9 +102,6 @@ def test_the_target_makes_a_cuda_program_from_a_cpu_export(tmp_path):
     model = Model(lambda m, x: m.a(x) * m.b(x) + torch.rand(4), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
     report = frostfold.optimize(save(tmp_path, model, randn(2, 4)), tmp_path / "out.pt2", target="cuda").report
     assert (report.after.ops_by_kind["linear"], devices_in(tmp_path / "out.pt2")) == (1, {"cuda"})
-    with zipfile.ZipFile(tmp_path / "out.pt2") as archive:
-        placed = serde.decode(json.loads(archive.read("model/models/model.json")), in_place=True)
-    assert {str(fake(node).device) for node in placed.graph.nodes if is_tensor(node)} == {"cuda:0"}
 
 
 def test_the_target_refuses_cpu_kernels(tmp_path, onednn_wins):

@@ -10,6 +10,7 @@ from frostfold.analysis import ops
 from frostfold.graph.nodes import arguments, aten, dtype, is_tensor, operand
 from frostfold.precision.format import Calibrated, Format, Trial
 from frostfold.precision.formats.marked import as_image, has_kernels, marked
+from frostfold.report.advice import NO_CURE
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rewriter import Rewriter
@@ -43,7 +44,8 @@ class Half(Format):
 
     def _rounded(self, g: Rewriter, weight: Node) -> Node:
         reason = f"the weight is not finite in {str(self._dtype).removeprefix('torch.')}"
-        g.require_within(weight, torch.finfo(self._dtype).max, reason)
+        cure = "bf16 has a wider range." if self._dtype == torch.float16 else NO_CURE
+        g.require_within(weight, torch.finfo(self._dtype).max, reason, cure)
         return build.cast(g, weight, self._dtype)
 
 

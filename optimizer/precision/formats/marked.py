@@ -11,9 +11,9 @@ from frostfold.graph import marks
 from frostfold.graph.nodes import aten, example_shape, fake, is_static, rank, shape
 from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rewriter import Rewriter
-from frostfold.runtime.onednn.kernels import conv_arguments
 from frostfold.runtime.onednn.low_precision import Shapes
-from frostfold.targets.cpu.lowering import as_2d, is_lowerable
+from frostfold.targets.cpu.lowering import is_lowerable
+from frostfold.targets.cpu.problems import as_2d, conv_arguments, with_height
 
 
 def has_kernels(layer: Layer) -> bool:
@@ -25,7 +25,7 @@ def shapes_of(layer: Layer) -> Shapes:
     """A 1d conv is a 2d conv of height one."""
     sizes = example_shape(layer.input)
     return Shapes(
-        (*sizes[:2], 1, sizes[2]) if len(layer.kernel) == 1 else sizes,
+        with_height(sizes) if layer.kernel else sizes,
         conv_arguments(as_2d(layer.geometry)) if layer.kernel else (),
         not is_static(shape(layer.input)),
     )

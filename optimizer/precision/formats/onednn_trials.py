@@ -21,7 +21,7 @@ from frostfold.rewriting.matchers.layers import Layer
 from frostfold.runtime.onednn import low_precision
 from frostfold.runtime.onednn.kernels import PLAIN
 from frostfold.runtime.onednn.low_precision import Kernel, Shapes
-from frostfold.targets.cpu.lowering import problems_of
+from frostfold.targets.cpu.problems import problems_of
 
 # Much of what a narrow weight saves is memory traffic, so each kernel cycles through more copies than the caches hold.
 _COLD_BYTES, _MOST_COPIES = 48 * MIB, 48
@@ -122,5 +122,5 @@ def _benchmark(
         copies = min(_MOST_COPIES, math.ceil(_COLD_BYTES / weight.nbytes))
         return [partial(make(weight, shapes), *arguments) for _ in range(copies)]
 
-    scale = problem.weight[0] / weight_sizes[0] * math.prod(whole.input) / math.prod(shapes.input)
+    scale = problem.parts * math.prod(whole.input) / math.prod(shapes.input)
     return Benchmark(f"{shapes} {weight_sizes}", set_up, scale)

@@ -9,8 +9,10 @@ from frostfold.rewriting import rules
 from frostfold.rewriting.driver import run_to_fixed_point
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Rule
+from frostfold.runtime.onednn.epilogues import KERNELS
 from frostfold.targets import around_attention
 from frostfold.targets.cpu import attention, epilogues, lowering, small_ops
+from frostfold.targets.dtype_guards import guard_input_dtypes
 from frostfold.targets.portable import Eager
 from frostfold.targets.tuning import Tuner, this_processor
 
@@ -40,6 +42,6 @@ class Cpu(Eager):
         run_to_fixed_point(g, (*rules.CLEANUP, *epilogues.RULES))
         # Last, so that no clean-up takes away the copies that keep its operands dense.
         run_to_fixed_point(g, (attention.attention_rule(self._tuner),))
-        lowering.guard_dtypes(g)
+        guard_input_dtypes(g, {node for node in g.program.graph.nodes if g.op(node) in KERNELS})
         self._tuner.save()
         return kernels.choices()

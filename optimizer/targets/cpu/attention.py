@@ -1,6 +1,7 @@
 """Long attention as two oneDNN products for each head, where that beats torch's own kernel."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,14 +28,20 @@ def _by_head(call: Callable[..., Any], inputs: list[Any], sizes: tuple[int, ...]
     queries, keys, values = inputs
     keys = call(aten.mul.Tensor, call(aten.contiguous.default, keys), scale)
     values = call(aten.transpose.int, call(aten.contiguous.default, values), 2, 3)
-    results = []
+    results, peaks = [], []
     for sample in range(batch):
         of_sample = [call(aten.select.int, value, 0, sample) for value in (queries, keys, values)]
         for head in range(heads):
             query, key, value = (call(aten.select.int, value, 0, head) for value in of_sample)
-            weights = call(aten.softmax.int, call(mkldnn._linear_pointwise.default, query, key, None, *PLAIN), -1)
-            results.append(call(mkldnn._linear_pointwise.default, weights, value, None, *PLAIN))
+            scores = call(mkldnn._linear_pointwise.default, query, key, None, *PLAIN)
+            peaks.append(call(aten.amax.default, scores, [-1], True))
+            results.append(
+                call(mkldnn._linear_pointwise.default, call(aten.softmax.int, scores, -1), value, None, *PLAIN)
+            )
     joined = call(aten.reshape.default, call(aten.cat.default, results, 1), [length, batch, heads, width])
+    peak = call(aten.reshape.default, call(aten.cat.default, peaks, 1), [length, batch, heads, 1])
+    # Where all of a query's scores are -inf, softmax gives NaN, and torch's attention gives zero.
+    joined = call(aten.masked_fill.Scalar, joined, call(aten.isneginf.default, peak), 0.0)
     return call(aten.permute.default, joined, [1, 2, 0, 3])
 
 
@@ -47,6 +54,8 @@ def attention_rule(tuner: Tuner) -> Rule:
             return None
         if len(sizes) != 4 or not is_static((*sizes, *keys)) or dtype(node) != torch.float32 or not fake(node).is_cpu:
             return None
+        if not all(value in g.sure_dtypes for value in inputs):  # torch's kernel takes any float, and oneDNN's does not
+            return None
         if (shape(inputs[0]), shape(inputs[2]), keys[:2]) != (sizes, keys, sizes[:2]):
             return None
         if sizes[2] * keys[2] not in _SCORES_PER_HEAD or sizes[0] * sizes[1] > _MOST_HEADS:
@@ -56,7 +65,7 @@ def attention_rule(tuner: Tuner) -> Rule:
             data = [
                 torch.full(extent, 0.1).transpose(1, 2).contiguous().transpose(1, 2) for extent in (sizes, keys, keys)
             ]
-            by_head = partial(_by_head, lambda op, *args: op(*args), data, sizes, 1.0)
+            by_head = partial(_by_head, operator.call, data, sizes, 1.0)
             return {_FUSED: [partial(aten.scaled_dot_product_attention.default, *data)], _BY_HEAD: [by_head]}
 
         timings = tuner.measure(f"attention {sizes} {keys}", set_up)

@@ -1,7 +1,6 @@
 """Activations, residual adds and gates move into the oneDNN kernel before them.
 
-oneDNN's ReLU, clamp and hard sigmoid turn NaN into a number, so those are fused only by `frostfold.load`,
-which can tell when no NaN will occur.
+oneDNN's ReLU, clamp and hard sigmoid turn NaN into a number, so those stay separate ops.
 """
 
 from collections.abc import Callable
@@ -25,13 +24,11 @@ from frostfold.runtime.onednn.epilogues import (
 )
 
 NAME = "cpu-epilogue"
-
-
 _BINARIES = {aten.add: "add", aten.mul: "mul"}
 
 
 def has_epilogue(g: Rewriter, node: Node) -> bool:
-    return len(node.users) == 1 and g.op(next(iter(node.users))) in (*ACTIVATIONS, *_BINARIES, aten.relu)
+    return len(node.users) == 1 and g.op(next(iter(node.users))) in (*ACTIVATIONS, *_BINARIES)
 
 
 def _kernel_behind(g: Rewriter, node: Any, through: frozenset[Any] = ops.PERMUTES) -> tuple[Node, list[Node]] | None:
@@ -52,8 +49,11 @@ def _viewed_again(g: Rewriter, result: Node, views: list[Node]) -> Node:
 @rule(NAME, ACTIVATIONS, exact=False)
 def fuse_activation(g: Rewriter, node: Node) -> Replacement:
     found, activation = _kernel_behind(g, operand(node), ops.PERMUTES | {aten.slice}), activation_of(node)
-    args = found and activation and with_activation(found[0], activation)
-    return _viewed_again(g, g.call(found[0].target, *args), found[1]) if found and args else None
+    if found is None or activation is None:
+        return None
+    kernel, views = found
+    args = with_activation(kernel, activation)
+    return None if args is None else _viewed_again(g, g.call(kernel.target, *args), views)
 
 
 def _undoing(g: Rewriter, view: Node) -> Callable[[Node], Node]:

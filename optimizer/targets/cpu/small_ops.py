@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis import ops
+from frostfold.analysis.dtypes import Certainty
 from frostfold.graph.nodes import arguments, aten, dtype, is_static, operand, shape
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import read_layer
@@ -21,6 +22,9 @@ def rms_norm_by_length(g: Rewriter, node: Node) -> Replacement:
     given = arguments(node)
     source, sizes, weight = given["input"], given["normalized_shape"], given["weight"]
     if dtype(node) != torch.float32 or len(sizes) != 1 or not is_static(sizes) or not g.is_constant(weight):
+        return None
+    # The constants are fp32, and would widen a narrower input. The default epsilon also depends on the dtype.
+    if g.sure_dtypes.certainty(source) < (Certainty.SURE if given["eps"] is None else Certainty.AT_LEAST):
         return None
     epsilon = torch.finfo(torch.float32).eps if given["eps"] is None else given["eps"]
     length = g.call(aten.linalg_vector_norm.default, source, 2, [-1], True)
@@ -37,8 +41,10 @@ def rms_norm_by_length(g: Rewriter, node: Node) -> Replacement:
 def crop_instead_of_padding(g: Rewriter, node: Node) -> Replacement:
     """For uneven padding before a strided conv, let the conv pad both sides, and drop the extra outputs."""
     layer = read_layer(g, node)
-    sides = layer and zero_padding(g, layer.input, len(layer.kernel))
-    if layer is None or not sides or layer.geometry.transposed or layer.is_padded or min(layer.geometry.stride) < 2:
+    if layer is None:
+        return None
+    sides = zero_padding(g, layer.input, len(layer.kernel))
+    if not sides or layer.geometry.transposed or layer.is_padded or min(layer.geometry.stride) < 2:
         return None
     if not is_static(shape(node)[layer.axis + 1 :]) or any(left > right for left, right in sides):
         return None

@@ -34,30 +34,34 @@ class _Problem:
     epilogue: str  # "", "relu" or "add relu"
 
 
-def _read(g: Rewriter, node: Node) -> tuple[Layer, _Problem, Node, Node | None] | None:
-    """A 2d conv, with the last node of its epilogue and the residual."""
+@dataclass(frozen=True)
+class _Conv:
+    """A 2d conv, with the last node of its epilogue and the residual that the epilogue adds."""
+
+    layer: Layer
+    problem: _Problem
+    last: Node
+    residual: Node | None
+
+
+def _read(g: Rewriter, node: Node) -> _Conv | None:
     layer = read_layer(g, node)
     if layer is None or len(layer.kernel) != 2 or layer.axis != 1 or dtype(node) not in (torch.float32, torch.float16):
         return None
     geometry = layer.geometry
     if geometry.transposed or geometry.padding is None or 0 in example_shape(node):
         return None
-    last, residual = node, None
+    last, residual, epilogue = node, None, ""
     user = next(iter(node.users))
     if len(node.users) == 1 and g.private_op(user) is aten.add and not user.kwargs and len(user.all_input_nodes) == 2:
         other = next(source for source in user.all_input_nodes if source is not node)
         if is_tensor(other) and (shape(other), dtype(other)) == (shape(node), dtype(node)):
             residual, user = other, next(iter(user.users))
     if len(node.users) == 1 and g.op(user) is aten.relu:
-        last = user
-    epilogue = "" if last is node else "add relu" if residual else "relu"
+        last, epilogue = user, "add relu" if residual else "relu"
     arguments = (geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
-    return (
-        layer,
-        _Problem(example_shape(layer.input), shape(layer.weight), arguments, dtype(node), epilogue),
-        last,
-        residual,
-    )
+    problem = _Problem(example_shape(layer.input), shape(layer.weight), arguments, dtype(node), epilogue)
+    return _Conv(layer, problem, last, residual)
 
 
 def _fused(call: Callable[..., Any], problem: _Problem, x: Any, weight: Any, bias: Any, residual: Any) -> Any:
@@ -101,8 +105,10 @@ def _keeps_nan(kernel: Callable[[], torch.Tensor]) -> bool:
 
 
 class Lowering:
+    """Times every conv first, since the layout is chosen for the network as a whole."""
+
     def __init__(self, g: Rewriter, tuner: Tuner, device: str) -> None:
-        found = {node: read[1] for node in g.program.graph.nodes if (read := _read(g, node))}
+        found = {node: conv.problem for node in g.program.graph.nodes if (conv := _read(g, node))}
         self._problems = Counter(found.values())
         self._waiting = set(found)
         measured = {each: tuner.measure(repr(each), partial(calls_to_time, each, device)) for each in self._problems}
@@ -130,11 +136,10 @@ class Lowering:
         ]
 
     def _lower(self, g: Rewriter, node: Node) -> Replacement:
-        read = _read(g, node) if node in self._waiting else None
-        if read is None:
+        conv = _read(g, node) if node in self._waiting else None
+        if conv is None:
             return None
-        layer, problem, last, residual = read
-        layout = _LAYOUTS[self._layout]
+        layer, problem, layout = conv.layer, conv.problem, _LAYOUTS[self._layout]
         is_fused = self._best(problem, self._layout).endswith(_FUSED)
         if not is_fused and layout is torch.contiguous_format:
             return None
@@ -142,7 +147,8 @@ class Lowering:
         weight = g.call(aten.clone.default, layer.weight, memory_format=layout)
         if not is_fused:
             return replace(layer, weight=weight).build(g, checked=False)
-        x, other = (
-            value and g.call(aten.contiguous.default, value, memory_format=layout) for value in (layer.input, residual)
+        x = g.call(aten.contiguous.default, layer.input, memory_format=layout)
+        residual = (
+            None if conv.residual is None else g.call(aten.contiguous.default, conv.residual, memory_format=layout)
         )
-        return {last: _fused(g.call, problem, x, weight, layer.bias, other)}
+        return {conv.last: _fused(g.call, problem, x, weight, layer.bias, residual)}

@@ -43,10 +43,17 @@ def plan_and_verify(planner: Planner, sink: Sink, repairs: Repairs) -> tuple[Pro
             verdict = check(original, program, inputs=options.inputs, exact=options.exact, budget=options.max_error)
         original.require_files_unchanged()
         if verdict is None or verdict.passed:
-            report = replace(plan.report, verification=verdict, warnings=[*plan.report.warnings, *repairs.warnings])
-            return program, replace(plan, report=report)
+            warnings = [*plan.report.warnings, *repairs.warnings, *_warnings_about(verdict)]
+            return program, replace(plan, report=replace(plan.report, verification=verdict, warnings=warnings))
         del program  # it may be mapped from a draft, which is about to be written again or removed
         _mend(planner, plan, verdict, repairs)
+
+
+def _warnings_about(verdict: Verification | None) -> list[str]:
+    if verdict is None or not (verdict.example_only and verdict.skipped):
+        return []
+    reason = next(iter(verdict.skipped.values()))
+    return [f"Only the example was verified, since the original fails on each variation ({reason}). Pass --inputs."]
 
 
 def _mend(planner: Planner, plan: Plan, verdict: Verification, repairs: Repairs) -> None:

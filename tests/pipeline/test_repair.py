@@ -96,3 +96,13 @@ def test_a_budget_does_not_hide_a_faulty_rewrite():
     report = frostfold.optimize(export(model, randn(2, 8)), rules=wrong("sin"), precision="bf16", max_error=0.5).report
     assert report.warnings[0].startswith("Left out wrong-sin")
     assert report.verification.error < 0.02
+
+
+def test_a_verdict_that_rests_on_the_example_alone_gets_a_warning():
+    def body(m, x):
+        torch._assert_async((x == m.example).all(), "not the example")
+        return x * 2
+
+    x = randn(8)
+    (warning,) = frostfold.optimize(export(Model(body, example=x.clone()), x)).report.warnings
+    assert ("Only the example" in warning, "not the example" in warning) == (True, True)

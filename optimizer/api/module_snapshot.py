@@ -4,6 +4,7 @@ import ctypes
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
@@ -52,7 +53,8 @@ class ModuleSnapshot:
         self._sampled = b"".join(self._samples)
 
     def _current_members(self) -> list[Any]:
-        return [member for part in self._modules.values() for table in _tables(part) for member in table.values()]
+        tables = chain.from_iterable(map(_tables, self._modules.values()))
+        return [member for table in tables if table for member in table.values()]
 
     def _current_attributes(self) -> list[Any]:
         return [table.get(key) for table, key in self._attribute_slots.values()]
@@ -125,8 +127,8 @@ class ModuleSnapshot:
 def require_plain(name: str, value: Any) -> Tensor:
     if not is_plain(value):
         raise UnusableInput(f"freeze follows plain tensors only, and '{name}' is none. Export and optimize instead.")
-    if not has_data(value):
-        raise UnusableInput(f"'{name}' is on the meta device, and holds no data. Load the module's weights first.")
+    if not has_data(value) or value.untyped_storage().nbytes() < extent(value):
+        raise UnusableInput(f"'{name}' holds no data: it is on the meta device, or was freed. Load the weights first.")
     tensor: Tensor = value
     return tensor
 

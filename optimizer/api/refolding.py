@@ -25,6 +25,11 @@ class RefoldableProgram:
     It shares the weights that it does not fold with whoever gave them, and has its own copy of the state.
     """
 
+    #: The values that were last folded.
+    weights: dict[Node, Tensor]
+    #: For each weight that may be written: its placeholder in the optimized program, and the copy that is written.
+    _state: dict[Node, tuple[Node, Tensor]]
+
     def __init__(self, original: Program, options: Options) -> None:
         self.original, self._options = original, options
         self.nodes = {name: node for node, name in original.weights.items()}
@@ -70,7 +75,6 @@ class RefoldableProgram:
         executable.set_weights(program.tensors | {placeholder: weights[node] for node, placeholder in shared.items()})
 
         self.report, self.executable = planned.report, executable
-        #: The values that were last folded.
         self.weights = weights
         self._shared = shared
         self._state = {node: (kept[node], program.tensors[kept[node]]) for node in kept if node not in shared}

@@ -16,7 +16,7 @@ _SYMPY_CALLS = frozenset(
 )
 # Sympy parses string arguments again, so only a symbol's name and a float's digits may be strings.
 _SYMPY_TEXT = re.compile(r"Symbol\('[A-Za-z]+\d+'|Float\('-?[.\d]+(e[-+]?\d{1,3})?'(, precision=\d{1,3})?(?=\))")
-# Stock torch does not know these when it loads a file, and spells them so when it saves that again.
+# Stock torch reads these as undefined functions, and writes them so if it saves the program again.
 _UNKNOWN_TO_SYMPY = re.compile(r"Function\('((OpaqueUnaryFn|BitwiseFn)_\w+)'\)")
 _GUARD_CALLS = _SYMPY_CALLS | {"max", "min", "abs", "int", "float", "round", "len"}
 _GUARD_METHODS = re.compile(r"size|stride|storage_offset|dim|ndimension|floor|ceil|trunc|sqrt|isnan|log2|_?sym_\w+")
@@ -27,6 +27,7 @@ _SYNTAX = (
 
 
 def respelled(text: str) -> str:
+    """`Function('f')(x)` as `f(x)`, for the functions that stock torch saves in that form."""
     return _UNKNOWN_TO_SYMPY.sub(r"\1", text)
 
 
@@ -48,6 +49,7 @@ def is_guard(text: str) -> bool:
     parts = _parts(text)
     owners = {part.value for part in parts if isinstance(part, ast.Attribute)}
     modules = {part for part in parts if isinstance(part, ast.Name) and part.id in ("math", "torch")}
+    # A module may appear only before a dot, so that it cannot be passed on.
     return modules <= owners and all(map(_is_guard_part, parts))
 
 
@@ -69,6 +71,7 @@ def _name(call: ast.Call) -> str:
 
 
 def _parts(text: str) -> list[ast.AST]:
+    """Every node of its syntax tree. Text that does not parse gives a statement, which no check admits."""
     if len(text) > limits.EXPRESSION_LENGTH:
         raise limits.Exceeded(f"has an expression of over {limits.EXPRESSION_LENGTH:,} characters")
     try:
@@ -85,10 +88,13 @@ def _bits(node: ast.AST) -> float:
         return math.log2(max(abs(node.value), 1)) if isinstance(node.value, (int, float)) else 0
     operands = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
     kind = _name(node) if isinstance(node, ast.Call) else type(getattr(node, "op", node)).__name__
-    parts = list(map(_bits, operands))[isinstance(node, ast.Call) :] or [1]
+    parts = list(map(_bits, operands))
+    if isinstance(node, ast.Call):
+        del parts[0]  # the function's name
+    parts = parts or [1]
     if isinstance(node, ast.BinOp) and any(map(_is_sequence, operands)):
-        bits = math.inf  # repeating or formatting one
-    elif kind in ("Pow", "PowByNatural") and not isinstance(getattr(getattr(node, "left", None), "value", 0), float):
+        bits = math.inf  # a text or tuple that is repeated or formatted
+    elif kind in ("Pow", "PowByNatural") and not _has_float_base(node):
         bits = max(parts[0], 1) * 2 ** min(parts[-1], 64)
     elif kind in ("LShift", "RShift", "RoundDecimal", "round") and len(parts) > 1:
         bits = parts[0] + 2 ** min(parts[-1], 64)
@@ -96,11 +102,20 @@ def _bits(node: ast.AST) -> float:
         bits = math.log2(max(parts[0], 1))
     elif kind in ("Pow", "FloatPow") or kind.startswith("OpaqueUnaryFn_"):
         bits = max(*parts, 64)
+    elif kind in ("Mul", "Mult"):
+        bits = sum(parts)
+    elif kind in ("Add", "Sub"):
+        bits = max(parts) + 1
     else:
-        bits = sum(parts) if kind in ("Mul", "Mult") else max(parts) + (kind in ("Add", "Sub"))
+        bits = max(parts)
     if bits > limits.EXPRESSION_BITS:
         raise limits.Exceeded(f"has an expression whose value could take over {limits.EXPRESSION_BITS:,} bits")
     return bits
+
+
+def _has_float_base(power: ast.AST) -> bool:
+    """Such a power is a float, which cannot grow."""
+    return isinstance(power, ast.BinOp) and isinstance(power.left, ast.Constant) and isinstance(power.left.value, float)
 
 
 def _is_sequence(node: ast.AST) -> bool:

@@ -29,7 +29,7 @@ def require_json_size(size: int) -> None:
 
 
 def require_json_content(text: bytes) -> None:
-    """Counts in the text, since parsing it would be the cost."""
+    """Counts characters in the text, since parsing it is the very cost to avoid."""
     if len(text) > JSON_VALUES and sum(map(text.count, b",[{")) > JSON_VALUES:
         raise Exceeded(f"has over {JSON_VALUES:,} values in its JSON")
     if text.count(b'"target"') > NODES:

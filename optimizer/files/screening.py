@@ -27,7 +27,7 @@ _WEIGHT_NAME_KEYS = ("parameter_name", "buffer_name", "tensor_constant_name", "c
 
 
 class Suspicious(Exception):
-    pass
+    """The message names the text that could run as code."""
 
 
 def parse(text: bytes) -> Any:
@@ -40,7 +40,7 @@ def _screen(item: dict[str, Any]) -> dict[str, Any]:
             if key == "expr_str" and isinstance(item[key], str):
                 item[key] = expressions.respelled(item[key])
             what, is_harmless = _CHECKS[key]
-            # In the tables of values, keys are the model's own names, and entries are objects.
+            # A model may call one of its values "name" or "target". Its entry is then an object, and is passed over.
             for text in item[key] if isinstance(item[key], list) else (item[key],):
                 if isinstance(text, str) and not is_harmless(text):
                     raise Suspicious(f"{what} {text[:80]!r}")

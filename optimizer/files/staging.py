@@ -42,7 +42,7 @@ def staged_files(
             for name in names:
                 with (drafts / name).open("rb+") as file:
                     os.fsync(file)
-            # Ctrl-C reaches the main thread only, which then waits for this one.
+            # In a thread of its own, the commit runs to its end: Ctrl-C interrupts only the main thread.
             with ThreadPoolExecutor(1) as uninterrupted:
                 uninterrupted.submit(_commit, drafts, folder, names, outdated).result()
     except OSError as error:
@@ -50,7 +50,7 @@ def staged_files(
 
 
 def _commit(drafts: Path, folder: Path, names: Sequence[str], outdated: Sequence[str]) -> None:
-    """The first file's old companions go first. So a kill can leave a set that lacks some, but never a mixed one."""
+    """Removes the old files other than the first, then renames. So a kill never leaves old and new side by side."""
     with _lock(folder):
         for name in (*names[1:], *outdated):
             (folder / name).unlink(missing_ok=True)

@@ -12,7 +12,7 @@ _STRETCH = 32 * MIB
 
 
 class UncachedWriter(io.BufferedWriter):
-    """Hands its pages back as it goes. Reusing them is quicker than filling fresh ones, and the input stays cached."""
+    """Drops what it has written from the page cache as it goes, which is quicker, and leaves the input cached."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(io.FileIO(path, "w"))

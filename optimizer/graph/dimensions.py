@@ -13,7 +13,7 @@ from frostfold.graph.program import Program
 
 @dataclass(frozen=True)
 class Place:
-    """One dimension of an input, or an input that is itself a dynamic int."""
+    """One dimension of an input, or an input that is itself a dynamic int, which has no `axis`."""
 
     name: str
     position: int
@@ -23,6 +23,8 @@ class Place:
 
 
 class Dimensions:
+    """Every size of a program's inputs. `dynamic` has those that can vary, and `symbols` the symbols in them."""
+
     def __init__(self, program: Program) -> None:
         self._ranges = program.interface.ranges
         self.places: list[Place] = []
@@ -42,6 +44,7 @@ class Dimensions:
         )
 
     def examples(self) -> dict[Any, int]:
+        """The value that each symbol had at export."""
         values: dict[Any, int] = {}
         for place in self.dynamic:
             if place.example is None:
@@ -71,7 +74,7 @@ class Dimensions:
 
     @staticmethod
     def _solve(size: Size, actual: int, values: dict[Any, int]) -> None:
-        """Derived dimensions are linear in one symbol."""
+        """Adds the value of the one unknown symbol in `size`, if there is one. Derived dimensions are linear in it."""
         unknown = size.free_symbols - values.keys()
         if len(unknown) == 1:
             symbol = unknown.pop()

@@ -194,15 +194,15 @@ class Program:
 
     def copy(self) -> Program:
         """A program that can be edited freely. Tensors are shared."""
-        module, twins = copy_module(self.module)
+        module, node_map = copy_module(self.module)
         return replace(
             self,
             module=module,
             encoded_graph=None,
             run_as_exported=None,
-            inputs={twins[node]: spec for node, spec in self.inputs.items()},
-            tensors={twins[node]: tensor for node, tensor in self.tensors.items()},
-            objects={twins[node]: pickled for node, pickled in self.objects.items()},
+            inputs={node_map[node]: spec for node, spec in self.inputs.items()},
+            tensors={node_map[node]: tensor for node, tensor in self.tensors.items()},
+            objects={node_map[node]: pickled for node, pickled in self.objects.items()},
         )
 
 
@@ -213,20 +213,20 @@ def keep_name(placeholder: Node, name: str) -> None:
 
 
 def copy_module(source: GraphModule, kind: type[GraphModule] = Uncompiled) -> tuple[GraphModule, dict[Node, Node]]:
-    """Copy a graph, giving each use of a subgraph its own copy. Also returns each node's twin."""
+    """Copy a graph, giving each use of a subgraph its own copy. Also returns the copy of each node."""
     graph = Graph()
-    twins: dict[Node, Node] = {}
+    node_map: dict[Node, Node] = {}
     attributes: dict[str, Any] = {}
     for node in source.graph.nodes:
-        twin = twins[node] = graph.node_copy(node, twins.__getitem__)
-        twin.meta = {key: node.meta[key] for key in _COPIED_META if key in node.meta}
-        twin.type = None
+        copied = node_map[node] = graph.node_copy(node, node_map.__getitem__)
+        copied.meta = {key: node.meta[key] for key in _COPIED_META if key in node.meta}
+        copied.type = None
         if node.op == "placeholder":
-            keep_name(twin, node.name)
+            keep_name(copied, node.name)
         elif node.op == "get_attr":
             inner = subgraph(node)
-            twin.target = twin.name
-            attributes[twin.name] = copy_module(inner, kind)[0] if isinstance(inner, GraphModule) else inner
+            copied.target = copied.name
+            attributes[copied.name] = copy_module(inner, kind)[0] if isinstance(inner, GraphModule) else inner
     module = kind(attributes, graph)
     module.meta = copy.copy(source.meta)
-    return module, twins
+    return module, node_map

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-# As JSON when it came from a file, so that it is written back untouched.
+#: A structure from a file stays JSON, so that it is written back untouched.
 Structure = pytree.TreeSpec | str
 
 
@@ -63,11 +63,13 @@ def _replace_unknown(tree: dict[str, Any], builtin_only: bool) -> dict[str, Any]
     if kind is not None and not _opens_without_import(kind, context):
         names = _field_names(context, len(children))
         mapping = "builtins.dict" if builtin_only else _RECORD
-        kind, context = ("builtins.tuple" if names is None else mapping), json.dumps(names)
+        kind = "builtins.tuple" if names is None else mapping
+        context = json.dumps(names)
     return {"type": kind, "context": context, "children_spec": children}
 
 
 def _opens_without_import(kind: str, context: Any) -> bool:
+    """Torch would import the module that a file names for an enum key, or for a defaultdict's factory."""
     registered = pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
     if kind == "collections.namedtuple":
         return context in registered

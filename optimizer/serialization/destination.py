@@ -1,4 +1,4 @@
-"""Which files an output consists of, and which may be replaced. Nothing that the user cannot make again ever is."""
+"""Which files an output consists of. It never replaces an input, or weights that frostfold did not write."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress

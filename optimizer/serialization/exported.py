@@ -47,6 +47,7 @@ def from_exported(exported: ExportedProgram) -> Program:
 
 
 def to_exported(program: Program) -> ExportedProgram:
+    """On the program's own device. On the CPU, it shares the program's tensors."""
     program = on_own_device(program)
     module, _ = copy_module(program.module, GraphModule)
     for node in walk(module.graph):
@@ -62,8 +63,8 @@ def to_exported(program: Program) -> ExportedProgram:
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
         (state if program.is_in_state_dict(node) else constants)[name] = tensor
     interface = program.interface
-    specs = (pytrees.decode(spec, builtin_only=True) for spec in (interface.in_spec, interface.out_spec))
-    call = ModuleCallSignature([], [], next(specs), next(specs), interface.argument_names)
+    in_spec, out_spec = (pytrees.decode(spec, builtin_only=True) for spec in (interface.in_spec, interface.out_spec))
+    call = ModuleCallSignature([], [], in_spec, out_spec, interface.argument_names)
     exported = ExportedProgram(
         module,
         module.graph,

@@ -21,7 +21,8 @@ class NeedsTrust(Exception):
 
 def load(saved: memoryview, *, trusted: bool) -> Any:
     """What `torch.save` wrote. Large tensors are mapped from a scratch file."""
-    if len(saved) < MIB or mapping.MAPPING_LOCKS_FILE:  # where it does, the scratch file could never be removed
+    # Torch maps only a file that has a name, which Windows could then not remove.
+    if len(saved) < MIB or mapping.MAPPING_LOCKS_FILE:
         return _load(io.BytesIO(saved), trusted)
     with using_scratch_space(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (copy := Path(folder, "saved")).write_bytes(saved)

@@ -29,17 +29,20 @@ Hold = Callable[[Tensor], Tensor]
 
 
 def read(path: Path, *, trust_pickle: bool = False, hold: Hold = lambda copy: copy) -> Program:
-    """Weights for which the file holds no data come back as meta tensors. `hold` gets those that had to be copied."""
+    """The weights are mapped from the file, and `hold` gets those that had to be copied instead.
+
+    A weight for which the file holds no data comes back as a meta tensor.
+    """
     with open_archive(path) as archive, ThreadPoolExecutor(1) as background:
         document, raw = archive.document, RawWeights(archive)
         views, others = raw.embedded, archive.mapped(_other_members(archive))
         archive.require_intact(others)
-        # Checksums release the interpreter, so they cost nothing while the graph is decoded.
+        # Computing a checksum releases the GIL, so it runs while the graph is decoded.
         intact = background.submit(raw.require_intact)
         values = _plain_weights(archive, raw, hold)
         if archive.old_pickles or len(values) < len(archive.payloads):
             intact.result()
-            values |= _pickled_weights(archive, views, trust_pickle)  # first, since it may import custom ops
+            values |= _pickled_weights(archive, views, trust_pickle)  # this may import custom ops
         example = others.pop(layout.example_member(archive.model), memoryview(b""))
         opened_example = _example(example, trust_pickle)
         program = decode(document)

@@ -54,6 +54,7 @@ class _Wrapper:
 
 
 def _contents(value: Any, name: str = "") -> list[tuple[str, Any]]:
+    """The plain tensors inside a value, each with its path of attributes."""
     if not is_traceable_wrapper_subclass(value):
         return [(name, value)]
     return [
@@ -72,9 +73,8 @@ def make_weights_plain(program: Program) -> None:
     for node in wrapped:
         spec, value, parts = program.inputs.pop(node), program.tensors.pop(node), []
         for path, inner in _contents(value):
-            parts.append(
-                part := add_placeholder(node.name + path.replace(".", "_"), program.fakes.copy(inner), before=node)
-            )
+            part = add_placeholder(node.name + path.replace(".", "_"), program.fakes.copy(inner), before=node)
+            parts.append(part)
             program.inputs[part] = replace(spec, target=weights[node] + path)
             program.tensors[part] = _plain(weights[node] + path, inner)
         wrappers[node] = _Wrapper.of(value, iter(parts))
@@ -102,7 +102,7 @@ def _plain(name: str, value: Any) -> Tensor:
 
 
 def _unwrap(program: Program, graph: Graph, wrappers: dict[Node, Any], *, under_autocast: bool = False) -> None:
-    """`wrappers` comes to hold every value that is a subclass, or a list with some."""
+    """Replaces each op that reads a subclass with ops on its parts. Adds their results to `wrappers` as it goes."""
     for node in list(graph.nodes):
         if wrappers.keys().isdisjoint(node.all_input_nodes):
             continue
@@ -169,7 +169,10 @@ def _traced(program: Program, node: Node, wrappers: dict[Node, Any]) -> Any:
 
 
 def _pass_parts(program: Program, call: Node, wrappers: dict[Node, Any], under_autocast: bool) -> None:
-    """The inputs of a body take the last operands of its call, which are listed in its last argument or as its last."""
+    """Hands a subgraph the parts of each subclass in place of the whole.
+
+    Its inputs take the last operands of the call: the items of the last argument if that is a list, else the arguments.
+    """
     under_autocast |= call.target is torch.ops.higher_order.wrap_with_autocast and bool(call.args[2])
     is_listed = isinstance(call.args[-1], (list, tuple))
     operands: Any = call.args[-1] if is_listed else call.args

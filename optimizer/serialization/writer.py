@@ -44,7 +44,10 @@ def write(
     *,
     will_be_read: bool = False,
 ) -> None:
-    """`graph` is the encoded graph, `made` yields the folded weights, and `state` holds the weights that change."""
+    """`graph` is the encoded graph, `made` yields the folded weights, and `state` holds the weights that change.
+
+    `mode` is the value of `--weights`. Unless the files `will_be_read` next, they are kept out of the page cache.
+    """
     names = program.weights
     configs: dict[layout.TensorFolder, dict[str, Any]] = {folder: {} for folder in layout.TENSOR_FOLDERS}
     numbers = count()
@@ -69,7 +72,8 @@ def write(
             folder = layout.STATE if program.is_in_state_dict(next(iter(tensors))) else layout.CONSTANTS
             member = _free_name(folder, folder.prefix, numbers, program)
             _finish(writing)
-            writing = [to_sidecar.submit(sidecar.add, names[n], tensor) for n, tensor in tensors.items() if sidecar]
+            if sidecar:
+                writing += [to_sidecar.submit(sidecar.add, names[node], tensor) for node, tensor in tensors.items()]
             if mode == "external":
                 member += f" ({layout.EXTERNAL})"
             else:
@@ -107,7 +111,7 @@ def _payload(member: str, meta: Any, *, is_parameter: bool = False) -> dict[str,
 
 
 def _free_name(folder: layout.TensorFolder, prefix: str, numbers: Iterator[int], program: Program) -> str:
-    """The archive's other programs keep their members."""
+    """The next name that none of the archive's other programs uses."""
     names = (f"{prefix}{number}" for number in numbers)
     return next(name for name in names if folder.path + name not in program.other_members)
 
@@ -140,6 +144,7 @@ def _members(
 
 
 def _alone(node: Node, tensor: Tensor) -> tuple[Tensor, dict[Node, Tensor]]:
+    """A member for one tensor, which holds only its own elements."""
     tensor = compact(tensor)
     start = tensor.storage_offset() * tensor.element_size()
     data = raw_bytes(tensor)
@@ -163,8 +168,10 @@ def _add(archive: zipfile.ZipFile, name: str, data: memoryview) -> None:
     """Stored, not compressed, and aligned, so that readers can map it."""
     info = zipfile.ZipInfo(_ROOT + name)
     info.external_attr = 0o644 << 16
-    is_large = data.nbytes * 1.05 > zipfile.ZIP64_LIMIT
-    fixed = _HEADER_SIZE + len(info.filename.encode()) + _PADDING_FIELD.size + _ZIP64_FIELD_SIZE * is_large
+    is_large = data.nbytes * 1.05 > zipfile.ZIP64_LIMIT  # zipfile's own test
+    fixed = _HEADER_SIZE + len(info.filename.encode()) + _PADDING_FIELD.size
+    if is_large:
+        fixed += _ZIP64_FIELD_SIZE
     padding = -(archive.start_dir + fixed) % layout.ALIGNMENT
     info.extra = _PADDING_FIELD.pack(b"FB", padding) + b"Z" * padding
     with archive.open(info, "w", force_zip64=is_large) as member:

@@ -337,12 +337,13 @@ def test_a_new_export_keeps_the_mode_the_state_and_what_refold_set():
     assert_close(result, model.layers.eval()(x) + 2)
 
 
-def test_a_module_that_cannot_be_followed_is_refused_until_it_can():
+@pytest.mark.parametrize("empty", [lambda m: m.to("meta"), lambda m: m[0].weight.untyped_storage().resize_(0)])
+def test_a_module_that_cannot_be_followed_is_refused_until_it_can(empty):
     model, x = normed(), randn(3, 4)
     frozen, weights = frostfold.freeze(model, (x,)), copy.deepcopy(model.state_dict())
-    model.to("meta")
+    empty(model)
     for _ in range(2):
-        with pytest.raises(frostfold.UnusableInput, match="meta device"):
+        with pytest.raises(frostfold.UnusableInput, match="holds no data"):
             frozen(x)
     model.load_state_dict(weights, assign=True)
     assert_close(frozen(x), model(x).detach())

@@ -23,7 +23,7 @@ from frostfold.common.errors import FrostfoldError, UnusableInput, first_line
 from frostfold.common.option_sets import FreezeOptions
 from frostfold.common.options import Options
 from frostfold.graph.calling import CallingConvention
-from frostfold.graph.nodes import fake
+from frostfold.graph.nodes import aten, fake
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import by_storage, same_bits, same_layout
 from frostfold.report.records import Report
@@ -123,6 +123,8 @@ class FrozenModule(InferenceModule):
 
     def refold(self, state_dict: Mapping[str, Tensor]) -> None:
         """Take these weights, all or some, and recompute only what they feed. On an error, nothing changes."""
+        if not isinstance(state_dict, Mapping):
+            raise UnusableInput(f"refold takes a state dict, not a {type(state_dict).__name__}.")
         with self._lock, _folding_mode():
             self._catch_up(state_dict, None)
 
@@ -150,9 +152,7 @@ class FrozenModule(InferenceModule):
         program = self._program
         given = self._matched(state_dict)
         followed = {program.nodes[name]: tensor for name, tensor in changed.items()}
-        new = {
-            node: tensor.cpu().resolve_conj().resolve_neg() for node, tensor in followed.items() if node not in given
-        }
+        new = {node: _resolved(tensor) for node, tensor in followed.items() if node not in given}
         for node, tensor in given.items():
             is_known = node in program.weights and node not in followed and node not in program.state
             if not is_known or not same_bits(program.weights[node], tensor):
@@ -204,6 +204,11 @@ def _folding_mode() -> Iterator[None]:
         yield
 
 
+def _resolved(tensor: Tensor) -> Tensor:
+    """The tensor itself, unless the source has moved to another device or holds a lazy conjugate."""
+    return tensor.cpu().resolve_conj().resolve_neg()
+
+
 def _fits(tensor: Tensor, placeholder: Node) -> bool:
     expected = fake(placeholder)
     is_alike = (tensor.shape, tensor.dtype) == (expected.shape, expected.dtype)
@@ -227,7 +232,9 @@ def _written_weights(program: Program) -> set[Node]:
     def is_declared_pure(node: Node) -> bool:
         return ops.is_opaque(node) and isinstance(node.target, OpOverload) and not node.target._schema.is_mutable
 
-    writers = (node for node in program.graph.nodes if not is_declared_pure(node))
+    # An embedding with `max_norm` clips its table in place, which is still a weight that is trained and loaded.
+    nodes = (node for node in program.graph.nodes if node.target is not aten.embedding_renorm_.default)
+    writers = (node for node in nodes if not is_declared_pure(node))
     written = [target for writer in writers for target in ops.written_inputs(writer)]
     bases = set(ops.storage_of(*program.written_back(), *written))
     return {node for group in by_storage(program.tensors) if not bases.isdisjoint(group) for node in group}

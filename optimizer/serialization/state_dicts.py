@@ -48,10 +48,9 @@ def checkpoint_files(checkpoint: Any) -> list[Path]:
 
 def _main_file(path: Path) -> Path:
     """The file that holds the weights, or lists their shards."""
-    file = _find_in(path) if path.is_dir() else path
-    if file.stem == "adapter_model":
+    if path.stem == "adapter_model" or any(path.glob("adapter_model.*")):
         raise UnusableInput(f"{path} is a PEFT adapter, which holds only changes to the weights. {_HOW_TO_MERGE}")
-    return file
+    return _find_in(path) if path.is_dir() else path
 
 
 def _find_in(folder: Path) -> Path:

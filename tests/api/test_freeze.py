@@ -78,6 +78,8 @@ def test_a_failed_refold_changes_nothing(freeze):
     frozen = freeze(model)
     with pytest.raises(frostfold.UnusableInput, match="misshapen"):
         frozen.refold(two_blocks().state_dict() | {"head": randn(2)})
+    with pytest.raises(frostfold.UnusableInput, match="takes a state dict, not a Model"):
+        frozen.refold(two_blocks())
     agree(frozen, model)
 
 
@@ -294,6 +296,14 @@ def test_a_tie_that_is_broken_is_followed():
     frozen = frostfold.freeze(model, (x,))
     model.load_state_dict(normed().state_dict(), assign=True)
     assert_close(frozen(x), model(x))
+
+
+@torch.no_grad()
+def test_a_table_that_the_model_clips_in_place_is_followed():
+    model, ids = nn.Embedding(5, 4, max_norm=1.0), torch.arange(3)
+    frozen = frostfold.freeze(model, (ids,))
+    model.load_state_dict({"weight": randn(5, 4) * 3})
+    assert_close(frozen(ids), model(ids))
 
 
 @torch.no_grad()

@@ -178,6 +178,8 @@ def written(content, path):
 
 
 def as_peft_folder(folder):
+    """The base model's weights beside it must not pass for the tuned ones."""
+    save_file(saved_once(language_model()), folder / "model.safetensors")
     save_file({"base_model.model.mix.lora_A.weight": randn(2, 4)}, folder / "adapter_model.safetensors")
     return folder
 

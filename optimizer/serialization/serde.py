@@ -14,12 +14,7 @@ from frostfold.common.errors import UnusableInput, first_line
 from frostfold.files import devices
 from frostfold.graph.nodes import device_override
 from frostfold.graph.program import Program
-from frostfold.serialization import decoder
-from frostfold.serialization.placement import spell_out_devices, with_own_devices
-
-
-def decode(document: Any, *, in_place: bool) -> Program:
-    return with_own_devices(decoder.decode(document))
+from frostfold.serialization.placement import spell_out_devices
 
 
 def encode_graph(program: Program) -> Any:

@@ -49,7 +49,7 @@ def _is_half(g: Rewriter, node: Node, whole: Node, index: int) -> bool:
     if is_getitem(node):
         pieces = operand(node)
         is_split = g.op(pieces) in (aten.chunk, aten.split, aten.split_with_sizes)
-        return is_split and operand(pieces) is whole and len(fake(pieces)) == 2 and node.args[1] == index
+        return is_split and len(fake(pieces)) == 2 and node.args[1:] == (index,) and operand(pieces) is whole
     given = arguments(node) if g.op(node) is aten.slice else {}
     return given.get("self") is whole and given["step"] == 1 and (given["start"] or 0) == index * half
 

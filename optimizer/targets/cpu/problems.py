@@ -167,7 +167,8 @@ def _conv_candidates(problem: Problem, x: Tensor) -> dict[str, Candidate]:
     }
     if problem.is_product:
         # The kernel itself copies an input that is strided, or whose channels are not innermost.
-        visited = source[(..., *(slice(None, None, step) for step in geometry.stride))].movedim(1, -1)
+        positions = tuple(slice(None, None, step) for step in (1, 1, *geometry.stride))
+        visited = source[positions].movedim(1, -1)
         product = partial(mkldnn._linear_pointwise.default, visited)
         candidates[AS_PRODUCT] = lambda w: partial(product, _transposed(w.flatten(1)), None, *PLAIN)
     return candidates

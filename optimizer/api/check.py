@@ -5,8 +5,9 @@ from typing import Unpack
 
 from frostfold.common.errors import UnusableInput
 from frostfold.common.option_sets import CheckOptions, OneOrMore, parse_options
-from frostfold.common.options import StrPath, as_tuple
+from frostfold.common.options import Options, StrPath, as_tuple
 from frostfold.common.sizes import format_size, parse_size
+from frostfold.common.version import VERSION
 from frostfold.files.container import open_archive
 from frostfold.files.provenance import Provenance
 from frostfold.files.raw_weights import RawWeights
@@ -15,6 +16,9 @@ from frostfold.inspection.op_names import resolve_op
 from frostfold.inspection.spellings import spellings
 from frostfold.report import digest
 from frostfold.report.records import Check, Gate
+
+# The options with which a run leaves work undone.
+_RESTRAINTS = ("exact", "skip", "keep", "max_growth")
 
 
 def check(
@@ -47,7 +51,8 @@ def check(
         breach = f"the program has {digest.counted(len(ops), 'op')}, which is {len(ops) - max_ops:,} too many"
         gates.append(Gate(f"--max-ops {max_ops}", [breach] if len(ops) > max_ops else []))
     if frozen:
-        gates.insert(0, Gate("--frozen", _left_to_fold(source, options, recorded)))
+        left = [] if _was_finished_by_another_release(recorded, chosen) else _left_to_fold(source, options, recorded)
+        gates.insert(0, Gate("--frozen", left))
     return Check(not any(gate.breaches for gate in gates), gates)
 
 
@@ -58,6 +63,15 @@ def _uses(name: str, ops: list[Op]) -> list[str]:
         module = digest.shared_name(op.module for op in group)
         uses.append(f"{group[0].kind}{digest.times(len(group))} in {module or 'the top level'}")
     return uses
+
+
+def _was_finished_by_another_release(recorded: Provenance, chosen: Options) -> bool:
+    """That release ran its rules to the end under these same options. What ours would add is no fault of the file."""
+    if recorded.version is None or (recorded.version == VERSION and recorded.rules is not None):
+        return False
+    asks_for_more = chosen.rules or chosen.imports or chosen.target not in (Options().target, recorded.target)
+    asked = chosen.recorded()
+    return not asks_for_more and all(recorded.options.get(name) == asked[name] for name in _RESTRAINTS)
 
 
 def _left_to_fold(source: StrPath, options: CheckOptions, recorded: Provenance) -> list[str]:

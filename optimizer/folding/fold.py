@@ -50,7 +50,7 @@ class Folded:
 
 
 def _makings(recipe: Graph) -> Iterator[list[Node]]:
-    """In a long chain of results, each starts from the one before, or the lists would grow with the square."""
+    """A list stops at any other result that lies deep in the graph, so that a long chain is not listed many times."""
     depths: dict[Node, int] = {}
     for node in recipe.nodes:
         depths[node] = 1 + max(map(depths.__getitem__, node.all_input_nodes), default=0)
@@ -60,19 +60,23 @@ def _makings(recipe: Graph) -> Iterator[list[Node]]:
 
 
 def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator) -> Folded:
+    """Edits `program`, and computes nothing yet."""
     names = program.weights
-    recipe, twins = Graph(), dict[Node, Node]()
+    recipe, copies = Graph(), dict[Node, Node]()
     used = set(ancestors(split.folded))
     for node in (*(weight for weight in names if weight in used), *split.constant):
-        twins[node] = recipe.node_copy(node, twins.__getitem__)
+        copies[node] = recipe.node_copy(node, copies.__getitem__)
         if program.weights_may_change and (bound := marks.MAGNITUDE_BOUND.get(node)):
-            _add_check(program, twins[node], *bound)
-    recipe.output(tuple(twins[node] for node in split.folded))
-    sources = {twins[node]: name for node, name in names.items() if node in twins}
-    tensors = {twins[node]: tensor for node, tensor in program.tensors.items() if node in twins}
+            _add_check(program, copies[node], *bound)
+    recipe.output(tuple(copies[node] for node in split.folded))
+    sources = {copies[node]: name for node, name in names.items() if node in copies}
+    tensors = {copies[node]: tensor for node, tensor in program.tensors.items() if node in copies}
     recipe_evaluator = Evaluator(tensors, evaluator.device)
-    recipe_evaluator.remembered = {twins[node]: value for node, value in evaluator.remembered.items() if node in twins}
+    recipe_evaluator.remembered = {
+        copies[node]: value for node, value in evaluator.remembered.items() if node in copies
+    }
 
+    # A new name must be neither that of a weight nor that of a module around one.
     paths = (name.split(".") for name in names.values())
     taken = Counter({".".join(parts[:end]) for parts in paths for end in range(len(parts) + 1)})
     leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
@@ -84,7 +88,7 @@ def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator)
         for node, making in zip(split.folded, _makings(recipe), strict=True)
     ]
     for node in reversed(program.graph.nodes):
-        if node in twins and node.op != "placeholder" and not node.users:
+        if node in copies and node.op != "placeholder" and not node.users:
             program.graph.erase_node(node)
     for node in names:
         if not node.users and not is_kept(node) and node not in effects.volatile:
@@ -123,7 +127,7 @@ def _readable_name(making: list[Node], sources: dict[Node, str], taken: Counter[
 
     def resemblance(weight: Node) -> tuple[bool, bool, int]:
         is_bias = sources[weight].endswith("bias") and rank(node) == 1
-        return fake(weight).shape == fake(node).shape, is_bias, byte_size(weight) * (rank(node) > 1)
+        return fake(weight).shape == fake(node).shape, is_bias, byte_size(weight) if rank(node) > 1 else 0
 
     stem = sources[max(weights, key=resemblance)] if weights else node.name
     name = first = f"{stem.removesuffix('_folded')}_folded"

@@ -15,7 +15,8 @@ from frostfold.graph.program import Uncompiled
 def attach(graph: Graph, attribute: Any) -> Node:
     """A `get_attr` node for a subgraph, at the graph's insertion point."""
     owner: Any = graph.owning_module
-    name = next(name for number in count(len(owner._modules)) if not hasattr(owner, name := f"subgraph_{number}"))
+    names = (f"subgraph_{number}" for number in count(len(owner._modules)))
+    name = next(name for name in names if not hasattr(owner, name))
     setattr(owner, name, attribute)
     return graph.create_node("get_attr", name)
 

@@ -12,7 +12,7 @@ REASONS = {
     ),
     "symbolic shape": ("its size is dynamic", "Fix the size with --pin DIM=N."),
     "data-dependent size": (
-        "its size depends on values that are not known for good",
+        "its size depends on values that can change",
         "Compute it once in __init__, and store it in a buffer.",
     ),
     "quantized weight": ("folding would undo the quantization", "To fold it, export the model with float weights."),
@@ -27,4 +27,5 @@ REASONS = {
 NO_CURE = "No flag unlocks this."
 NO_GAIN = "Nothing to gain: it is faster as it is."
 NO_OTHER_USE = "It would go if the model had no other use for that value."
+NOT_RETURNED = "It would go if the model did not return that value."
 CAST_THE_INPUT = "Cast the input in the model, as in x.float(), so that its dtype is known."

@@ -140,7 +140,7 @@ class Rewriter:
         try:
             value = self.program.fakes.infer(op, args, kwargs)
         except CANNOT_INFER as error:
-            raise Refusal(f"torch cannot infer the result of {op}: {first_line(error)}") from error
+            raise Refusal(f"torch cannot infer the result of {op}: {first_line(error)}", NO_CURE) from error
         with self.program.graph.inserting_before(self._root):
             node = self.program.graph.call_function(op, args, kwargs)
         node.meta["val"] = value

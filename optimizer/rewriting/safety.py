@@ -12,7 +12,7 @@ from frostfold.folding.partition import free_base, is_free_view
 from frostfold.graph import marks
 from frostfold.graph.fakes import argument_key
 from frostfold.graph.nodes import ancestors, byte_size, dtype, fake, is_tensor, results, shape
-from frostfold.report.advice import NO_CURE
+from frostfold.report.advice import NO_CURE, NOT_RETURNED
 from frostfold.rewriting.rule import Refusal
 from frostfold.rewriting.snapshots import kind_of
 
@@ -51,7 +51,7 @@ def require_same_sharing(old: Node, new: Node, returned: set[Node], constants: C
     if not alone or outlives_the_call or outputs_reached(storage) != outputs_reached([old]):
         raise Refusal(
             "the result is returned, and must keep its own storage",
-            "It would go if the model did not return that value.",
+            NOT_RETURNED,
         )
 
 

@@ -56,6 +56,15 @@ def test_an_input_of_another_dtype_than_a_float_example(body, target, onednn_win
     assert_same_for_each_dtype(model, (cube() * 2).abs(), FLOATS, target)
 
 
+def test_autocast_still_casts_an_input_that_is_wider_than_the_example():
+    def body(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return m.conv(x * 2)
+
+    report = assert_same_for_each_dtype(Model(body, conv=conv()), cube().bfloat16(), [torch.float32], "portable")
+    assert report.rule_counts["inline-region"] == 1
+
+
 def test_narrower_ids_are_still_widened_by_a_constant():
     model = Model(lambda m, ids: (ids - 1) * m.large % 97, large=torch.tensor([2**33 + 1, 2**40 + 7]))
     assert_same_for_each_dtype(model, torch.tensor([12, 100]), [torch.int32, torch.uint8], "cpu")

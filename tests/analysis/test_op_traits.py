@@ -5,9 +5,12 @@ import torch
 import torch.ao.quantization.fx._decomposed
 from torch.fx import Graph
 
+import frostfold
 from frostfold.analysis import ops
 from frostfold.common import op_traits
 from frostfold.common.op_traits import Trait
+from frostfold.extend import OpTable, register_op_traits
+from tests.support import Model, export, randn
 
 aten = torch.ops.aten
 
@@ -57,3 +60,17 @@ def test_statistics_that_no_schema_declares_are_written(op, writes):
 def test_a_misspelt_name_is_an_error():
     with pytest.raises(AttributeError, match="reshap"):
         ops.named("view reshap")
+
+
+def test_the_ops_of_a_registered_namespace_fold(monkeypatch):
+    @torch.library.custom_op("frostfold_traits::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    halve.register_fake(torch.empty_like)
+    program = export(Model(lambda m, x: x + halve(m.w), w=randn(3)), randn(3))
+    assert frostfold.preview(program).folded == []
+    monkeypatch.setattr(op_traits, "TABLES", list(op_traits.TABLES))
+    monkeypatch.setattr(op_traits, "NAMESPACES", set(op_traits.NAMESPACES))
+    register_op_traits(OpTable("frostfold_traits"))
+    assert frostfold.optimize(program).report.after.ops_by_kind == {"add": 1}

@@ -89,3 +89,14 @@ def test_frozen_holds_a_file_only_to_the_rules_that_its_writer_knew(tmp_path, mo
         )
         frostfold.optimize(save(tmp_path, model, cube()), tmp_path / "out.pt2", skip="batch-norm-to-affine")
     assert frostfold.check(tmp_path / "out.pt2", frozen=True).passed == ("batch-norm-to-affine" not in (recorded or []))
+
+
+def test_frozen_passes_the_file_of_another_release_under_its_own_options(tmp_path, monkeypatch):
+    source, output = save(tmp_path, network(), cube()), tmp_path / "out.pt2"
+    with monkeypatch.context() as patch:
+        patch.setattr("frostfold.pipeline.planning.VERSION", "0.0.1")
+        patch.setattr("frostfold.rewriting.rules.binary_folding.read_affine", lambda g, node: None)
+        frostfold.optimize(source, output, skip="eval-dropout", verify=False)
+    assert frostfold.preview(output).rule_counts["fold-affine"] > 0
+    assert frostfold.check(output, frozen=True, skip="eval-dropout")
+    assert "would apply eval-dropout" in frostfold.check(output, frozen=True).gates[0].breaches

@@ -41,13 +41,15 @@ def group(program: Program, is_fusable: Predicate, kind: str) -> None:
         elif not isinstance(fake(node), SYMBOLIC_SCALARS) and _has_stable_items(node, effects) and is_fusable(node):
             groups[node] = [node]
     ordered = [node for node in nodes if node.op == "call_function" and not effects.is_stable(node)]
+    # Each of those must still run after the one before it.
     previous = {later: earlier for earlier, later in pairwise(ordered)}
 
     def inputs(node: Node) -> Iterable[Node]:
         """A group needs all that any of its members needs."""
         for member in groups.get(node, [node]):
             yield from member.all_input_nodes
-            yield from [previous[member]] if member in previous else []
+            if member in previous:
+                yield previous[member]
 
     _merge_neighbours(groups, inputs)
     position = {node: index for index, node in enumerate(nodes)}
@@ -71,6 +73,7 @@ def _has_stable_items(node: Node, effects: Effects) -> bool:
 
 
 def _merge_neighbours(groups: dict[Node, list[Node]], inputs: Callable[[Node], Iterable[Node]]) -> None:
+    """Join the groups at the two ends of each edge, wherever that makes no cycle."""
     edges = [(source, node) for node in groups for source in node.all_input_nodes if source in groups]
     while True:
         blocked = []

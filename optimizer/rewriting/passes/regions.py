@@ -13,10 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from frostfold.analysis import ops
+from frostfold.analysis.dtypes import SureDtypes
 from frostfold.analysis.effects import has_data_dependent_size, is_kept
 from frostfold.common.errors import UnusableInput
+from frostfold.common.op_traits import Trait
 from frostfold.graph.fakes import Fakes
-from frostfold.graph.nodes import aten, device_override, fake, inherit_origin, is_tensor, operand, subgraph
+from frostfold.graph.nodes import aten, device_override, dtype, fake, has, inherit_origin, is_tensor, operand, subgraph
 from frostfold.graph.program import Program
 from frostfold.graph.subgraphs import can_inline, inline, outline
 from frostfold.rewriting.journal import Journal
@@ -30,6 +32,7 @@ Casts = dict[Node, torch.dtype]
 
 def inline_regions(program: Program, journal: Journal) -> None:
     pending = list(reversed(program.graph.nodes))
+    layers: set[Node] = set()  # those that ran under autocast
     while pending:
         call = pending.pop()
         if call.target not in (_GRAD_MODE, _AUTOCAST) or is_kept(call):
@@ -45,7 +48,22 @@ def inline_regions(program: Program, journal: Journal) -> None:
         with journal.recording(NAME, call):
             copies = inline(call, body, operands)
             _carry_out(program.fakes, plan, copies, settings)
+        layers.update(copies[node] for node in plan if has(node, Trait.ONE_DTYPE))
         pending += [copy for copy in reversed(copies.values()) if isinstance(copy, Node) and not copy._erased]
+    if layers:
+        _cast_unsure_operands(program, layers)
+
+
+def _cast_unsure_operands(program: Program, layers: set[Node]) -> None:
+    """An example that is already in half precision shows no cast, but autocast would cast a caller's fp32."""
+    dtypes = SureDtypes(program)
+    for node in list(program.graph.nodes):
+        if node in layers and dtype(node).itemsize == 2:
+            unsure = (source for source in node.all_input_nodes if is_tensor(source) and source not in dtypes)
+            _insert_casts(program.fakes, node, dict.fromkeys(unsure, dtype(node)))
+            for source in node.all_input_nodes:
+                dtypes.add(source)
+        dtypes.add(node)
 
 
 def spell_out_autocast(program: Program, low: torch.dtype) -> None:

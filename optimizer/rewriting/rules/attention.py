@@ -108,17 +108,31 @@ def _fills(attention: Attention) -> list[Fill]:
 def _additive_mask(g: Rewriter, attention: Attention, start: Node | None = None) -> Node | None:
     """What the masks make of scores that are `start`. None stands for zeros."""
     like, total = attention.queries, start
+    is_alone = len(attention.masks) == 1  # beside another mask, a value must keep its rank among those of that mask
     for mask in attention.masks:
         if not isinstance(mask, Fill):
-            total = build.add(g, total, _as_addend(g, mask, like))
+            addend = _with_raised_floor(g, mask) if is_alone else mask
+            total = build.add(g, total, _as_addend(g, addend, like))
             continue
-        # Beside another mask, the value must keep its rank among those of that mask.
-        may_rise = len(attention.masks) == 1 and math.isfinite(mask.value)
-        hidden = build.full(g, [], max(mask.value, _LOWEST_FINITE_MASK) if may_rise else mask.value, like)
+        hidden = build.full(g, [], _raised(mask.value) if is_alone else mask.value, like)
         shown = total or build.full(g, [], 0.0, like)
         choices = (hidden, shown) if mask.hides_where else (shown, hidden)
         total = g.call(aten.where.self, mask.condition, *choices)
     return total
+
+
+def _raised(value: float) -> float:
+    return max(value, _LOWEST_FINITE_MASK) if math.isfinite(value) else value
+
+
+def _with_raised_floor(g: Rewriter, mask: Node) -> Node:
+    """For a mask that chooses between two numbers, such as zero and the lowest float."""
+    if g.op(mask) is not aten.where or g.is_constant(mask):
+        return mask
+    first, second = (g.scalar(choice) for choice in mask.args[1:])
+    if first is None or second is None or (_raised(first), _raised(second)) == (first, second):
+        return mask
+    return g.call(aten.where.self, mask.args[0], *(build.full(g, [], _raised(v), mask) for v in (first, second)))
 
 
 def _as_addend(g: Rewriter, mask: Node, like: Node) -> Node:

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.graph.nodes import ancestors, arguments, aten, dtype, fake, is_getitem, is_static, operand, rank, shape
+from frostfold.report.advice import NOT_RETURNED
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
@@ -47,7 +48,7 @@ def mergeable(g: Rewriter, node: Node) -> list[Layer]:
     if layer not in free:
         raise Refusal(
             "its result must be a tensor of its own, which would take a copy",
-            "It would go if the model did not return that value.",
+            NOT_RETURNED,
         )
     free = _without_misaligning(g, free)
     return free if layer in free and len(free) > 1 else []

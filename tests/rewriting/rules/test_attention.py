@@ -198,9 +198,16 @@ def test_a_nan_that_arises_in_the_keys_alone_stays_hidden():
     assert ATTENTION in ops(optimized(Model(body, project=nn.Linear(4, 12, False)), x, padding, calls=calls))
 
 
-def test_a_finite_fill_does_not_overflow_in_the_kernel_of_a_gpu():
+@pytest.mark.parametrize(
+    "body",
+    [
+        FORMS["rows filled"],
+        lambda m, q, k, v, mask: masked_attention(m, q, k, v, torch.where(mask, torch.finfo().min, 0.0)),
+    ],
+)
+def test_a_finite_mask_does_not_overflow_in_the_kernel_of_a_gpu(body):
     mask = torch.rand(2, 1, 5, 5) > 0.5
-    program = frostfold.optimize(export(Model(FORMS["rows filled"]), *heads(), mask), verify=False).program
+    program = frostfold.optimize(export(Model(body), *heads(), mask), verify=False).program
     lowest = min(float(tensor.min()) for tensor in program.state_dict.values())
     assert torch.finfo().min / math.log2(math.e) < lowest < -1e30
 

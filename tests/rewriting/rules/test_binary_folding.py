@@ -107,7 +107,10 @@ def test_a_large_offset_is_subtracted_first():
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
 def test_the_affine_part_of_a_norm_folds_into_all_its_readers(norm, decomposed):
     model = Model(
-        lambda m, x: m.a(y := m.norm(x)) * m.b(y), norm=trained(norm(8)), a=nn.Linear(8, 4), b=nn.Linear(8, 4, False)
+        lambda m, x: m.a(y := m.norm(x.float())) * m.b(y),
+        norm=trained(norm(8)),
+        a=nn.Linear(8, 4),
+        b=nn.Linear(8, 4, False),
     )
     assert optimized(model, randn(2, 3, 8), decomposed=decomposed).after.weights == 2
 

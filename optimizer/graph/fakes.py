@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, Node
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.node import map_arg
@@ -22,6 +22,7 @@ from frostfold.graph.tensors import channels_last
 
 CANNOT_INFER = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
 BATCH_NORMS = (aten.batch_norm, aten._native_batch_norm_legit_no_training)
+_RESHAPES = (aten.view, aten.view_as, aten._unsafe_view, aten.reshape, aten.reshape_as, aten.unflatten)
 _FAKE_LOG = logging.getLogger(FakeTensor.__module__)
 
 
@@ -81,7 +82,26 @@ def _result(op: Any, args: Any, kwargs: Any) -> Any:
     if getattr(op, "overloadpacket", None) in BATCH_NORMS:
         # The real kernel gives one of the two usual layouts, whichever is nearer to the input's.
         args = (torch.empty_like(args[0], memory_format=suggest_memory_format(args[0])), *args[1:])
-    return op(*args, **kwargs)
+    result = op(*args, **kwargs)
+    return _with_real_strides(args[0], result) if reshapes_to_image(op, result) else result
+
+
+def reshapes_to_image(op: Any, result: Any) -> bool:
+    """Whether a reshape gives an image with a dimension of size one, whose stride the fake kernel gets wrong.
+
+    Kernels read that stride: after `tokens.mT.reshape(1, C, H, W)`, the real ones do not see channels-last.
+    """
+    if getattr(op, "overloadpacket", None) not in _RESHAPES or not isinstance(result, torch.Tensor):
+        return False
+    return result.dim() in (4, 5) and not symbols(result) and 1 in result.shape
+
+
+def _with_real_strides(source: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    if symbols(source) or source.dtype != result.dtype:
+        return result
+    with unset_fake_temporarily():
+        real = torch.empty_strided(source.shape, source.stride(), device="meta").reshape(result.shape)
+    return result.as_strided(result.shape, real.stride())
 
 
 def _library_result(op: Any, args: Any) -> Any:

@@ -233,3 +233,13 @@ def test_a_bias_with_gaps_is_made_dense(lowered):
 def test_rms_norm_with_a_narrower_weight(lowered):
     model = Model(lambda m, x: F.rms_norm(m.linear(x), [8], m.w), linear=nn.Linear(8, 8), w=randn(8).bfloat16())
     assert lowered(model, randn(3, 8)).rule_counts["cpu-rms-norm"] == 1
+
+
+def test_tokens_reshaped_to_one_image_are_not_taken_for_channels_last(lowered):
+    """Fake tensors say that they are. A conv would then pay for a conversion unseen, and hand on the wrong layout."""
+    model = Model(
+        lambda m, x: m.conv(F.interpolate(x.mT.reshape(1, 4, 3, 3), scale_factor=2, mode="bilinear")), conv=conv()
+    )
+    report = lowered(model, randn(1, 9, 4))
+    assert report.kernels[0].layer.endswith("from channels-first")
+    assert ops(report)["contiguous"] == 2

@@ -66,7 +66,12 @@ def precisions(report: Report) -> Table | None:
 
 def verdict(verification: Verification | None) -> Text:
     headline, rest = digest.verdict(verification)
-    colour = "yellow" if verification is None else "green" if verification.passed else "red"
+    if verification is not None and not verification.passed:
+        colour = "red"
+    elif verification is None or verification.example_only:
+        colour = "yellow"
+    else:
+        colour = "green"
     return Text.assemble((headline, f"bold {colour}"), plain(rest))
 
 

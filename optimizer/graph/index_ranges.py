@@ -64,12 +64,11 @@ def _table_sizes(user: Node, node: Node) -> list[Any]:
     if not isinstance(user.target, OpOverload):
         return []
     name, given = _name(user), arguments(user)
-    indices = given.get("indices", given.get("index"))
     if name in ("index", "index_put"):
-        return [shape(given["self"])[dim] for dim, index in enumerate(indices) if index is node]
+        return [shape(given["self"])[dim] for dim, index in enumerate(given["indices"]) if index is node]
     if packet(user) is aten.one_hot and given["num_classes"] > 0:
         return [given["num_classes"]]
-    if indices is not node:
+    if given.get("indices", given.get("index")) is not node:
         return []
     if "embedding" in name and "weight" in given:
         return [shape(given["weight"])[0]]

@@ -65,5 +65,6 @@ def _edge(source: Box, reader: Box) -> str:
     start, end, top = source.x + _WIDTH // 2, reader.x + _WIDTH // 2, source.y + _HEIGHT
     bend = (top + reader.y) // 2
     # A straight edge that skips a row would hide behind that row's box.
-    swing = _WIDTH * (start == end and reader.y - source.y > _ROW) * 3 // 4
+    would_hide = start == end and reader.y - source.y > _ROW
+    swing = _WIDTH * 3 // 4 if would_hide else 0
     return f"M{start} {top}C{start + swing} {bend} {end + swing} {bend} {end} {reader.y}"

@@ -52,5 +52,5 @@ def _code(value: object) -> Markup:
     """A Markdown code span for a table cell, fenced with more backticks than it holds."""
     text = digest.printable(value).replace("|", r"\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " * ("`" in text)
+    padding = " " if "`" in text else ""
     return Markup(f"{fence}{padding}{text}{padding}{fence}" if text else "")

@@ -31,7 +31,7 @@ def tree(values: list[FoldedValue]) -> Iterator[tuple[str, str, str]]:
             seen.add(position)
         yield indent + ("└─ " if is_last else "├─ "), " ← ".join([*chain, ""] if weight else chain), weight
         indent += "   " if is_last else "│  "
-        pending += [(source, indent, not number) for number, source in enumerate(reversed(inputs))]
+        pending += [(source, indent, from_end == 0) for from_end, source in enumerate(reversed(inputs))]
 
 
 def _shortened(name: str) -> str:

@@ -51,9 +51,9 @@ def check(
     reference_device = device if is_random else _device_for(original)
     judge: Judge
     if budget is None:
-        judge = RoundingJudge(original, reference_device, exact=exact)
         # Layers that an earlier run lowered are compared as the file states them.
         candidate = unmarked(candidate) if marked_layers(candidate) else candidate
+        judge = RoundingJudge(original, candidate, reference_device, exact=exact)
     else:
         judge = BudgetJudge(original, budget, has_given_inputs=inputs is not None)
 

@@ -71,22 +71,23 @@ def relative_error(expected: Tensor, actual: Tensor) -> float:
         return float((expected != actual).sum()) / max(expected.numel(), 1)
     wide = torch.promote_types(expected.dtype, torch.float32) if expected.dtype.itemsize > 1 else torch.float32
     expected, actual = expected.to(wide), actual.to(wide)
-    length = _length(expected)
-    if not length < _MASKED:
+    size = length(expected)
+    if not size < _MASKED:
         finite = expected.isfinite()
         if not torch.allclose(expected[~finite], actual[~finite], equal_nan=True):
             return math.inf
         # A mask's fill value would hide every other error in the tensor.
         counted = finite & ~((expected == actual) & (expected.abs() >= _MASKED))
         expected, actual = expected[counted], actual[counted]
-        length = _length(expected)
-    distance = _length(expected - actual)
+        size = length(expected)
+    distance = length(expected - actual)
     if not distance:
         return 0.0
-    return distance / length if length and math.isfinite(distance) else math.inf
+    return distance / size if size and math.isfinite(distance) else math.inf
 
 
-def _length(values: Tensor) -> float:
+def length(values: Tensor) -> float:
+    """The L2 norm, summed in float64 so that it neither overflows nor underflows."""
     return float(torch.linalg.vector_norm(values, dtype=torch.complex128 if values.is_complex() else torch.float64))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from frostfold.verification.allowance import last_place
-from frostfold.verification.compare import gaps, sample_of, widened
+from frostfold.verification.compare import gaps, length, sample_of, widened
 
 #: Later runs move values this many times as far as rounding does, to find every entry that is near a tie or a kink.
 SEARCH_GAIN = 3.0
@@ -40,12 +40,12 @@ class Noise:
         if gain > 1 and self._expected.is_floating_point():
             self.allowed.masked_fill_(self._is_at_a_pole(moved), math.inf)
         moved /= gain
-        self._lengths.append(_length(moved))
+        self._lengths.append(length(moved))
         self.allowed = self.allowed.maximum(moved * _PEAKS)
         if gain == 1:
             self._usual_runs += 1
             self._root_of_squares.hypot_(moved.nan_to_num_(0, 0))
-            self._usual_lengths.append(_length(moved))
+            self._usual_lengths.append(length(moved))
         pooled = _DEVIATIONS * self.deviations()
         if not self._expected.is_floating_point():
             pooled *= self.allowed > 0  # an integer must itself have been seen to move
@@ -72,13 +72,13 @@ class Noise:
 
         A fault that is small beside each entry's noise still shows here, since it moves many entries.
         """
-        usual = math.sqrt(sum(length**2 for length in self._usual_lengths) / max(self._usual_runs, 1))
+        usual = math.sqrt(sum(size**2 for size in self._usual_lengths) / max(self._usual_runs, 1))
         if not usual:
             return 0.0
         floor = last_place(self._expected).div_(4).maximum(negligible / 2)
         scores = (differences / self.deviations().maximum(floor)).clamp_(max=_DEVIATIONS)
         counted = max(int(((self._root_of_squares > 0) | (differences > 0)).sum()), 1)
-        return _length(scores) / math.sqrt(counted) / (_TOGETHER * max(self._lengths) / usual)
+        return length(scores) / math.sqrt(counted) / (_TOGETHER * max(self._lengths) / usual)
 
     def is_hopeless(self, differences: Tensor, allowed: Tensor) -> bool:
         """Whether more runs cannot explain the differences, provided that the tensor has no steps."""
@@ -90,7 +90,3 @@ class Noise:
         """An entry that is outsized, and yet mostly noise, comes of dividing by nearly zero. It may be anything."""
         sizes = widened(self._expected).abs()
         return (moved > sizes / 2) & (sizes > _OUTSIZED * sample_of(sizes).nanmedian())
-
-
-def _length(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values, dtype=torch.float64))

@@ -12,13 +12,14 @@ from torch import Tensor
 from frostfold.graph.program import Program
 from frostfold.report.records import Verification
 from frostfold.verification.allowance import negligible
-from frostfold.verification.compare import gaps, magnitudes
+from frostfold.verification.compare import error, gaps, magnitudes
 from frostfold.verification.decisions import slots_that_can_jump
 from frostfold.verification.judge import Call
 from frostfold.verification.noise import SEARCH_GAIN, Noise
-from frostfold.verification.observations import Mismatch, Observation, Slot, numbers_in, require_same_kind
+from frostfold.verification.observations import Mismatch, Observation, Role, Slot, numbers_in, require_same_kind
 from frostfold.verification.perturbation import Perturbation
 from frostfold.verification.runner import Runner
+from frostfold.verification.second_look import deserves_second_look, find_fault, finite_part
 
 # Runs stop as soon as they explain every difference, which usually takes one to three.
 _USUAL_RUNS, _MOST_RUNS = 8, 24
@@ -49,8 +50,10 @@ class _Difference:
 class RoundingJudge:
     """First tries the cheap test. What fails it is held to noise that is measured on the same call."""
 
-    def __init__(self, original: Program, device: str, *, exact: bool) -> None:
-        self._original, self._device, self._exact = original, device, exact
+    def __init__(self, original: Program, candidate: Program, device: str, *, exact: bool) -> None:
+        """`device` is where the original runs."""
+        self._original, self._candidate, self._device, self._exact = original, candidate, device, exact
+        self._owes_second_look = deserves_second_look(original)
         self._perturbation = Perturbation()
         self._error = self._tolerance = 0.0
         self._noise: float | None = None
@@ -58,7 +61,7 @@ class RoundingJudge:
 
     @cached_property
     def _perturbed(self) -> Runner:
-        return Runner(self._original, self._device, perturbation=self._perturbation)
+        return Runner(self._original, self._device, edit=self._perturbation)
 
     @cached_property
     def _can_jump(self) -> set[Slot]:
@@ -79,6 +82,19 @@ class RoundingJudge:
                     doubtful.append(difference)
         if unexplained := self._unexplained(doubtful, calls):
             raise self._rejection(unexplained, label)
+        # The example is passed over, since it may be all ones or zeros.
+        if self._owes_second_look and doubtful and calls[-1].seed > 0:
+            self._owes_second_look = False
+            self._look_again(calls[-1], expected, observed[0], {difference.slot for difference in doubtful})
+
+    def _look_again(self, call: Call, expected: Observation, actual: Observation, slots: set[Slot]) -> None:
+        smooth = [slot for slot in expected if slot in slots - self._can_jump and slot.role is Role.OUTPUT]
+        differences = {slot: finite_part(actual[slot]) - finite_part(expected[slot]) for slot in smooth}
+        if differences and (fault := find_fault(self._original, self._candidate, call, differences)):
+            slot, explained = fault
+            self._error = error(finite_part(expected[slot]), finite_part(actual[slot]))
+            self._tolerance = self._error * explained
+            raise self._off_by_too_much(slot, call.case.label)
 
     def _differences(self, expected: Observation, actual: Observation, label: str) -> Iterator[_Difference]:
         # State under another name cannot be compared, but it shows in the outputs of later calls.
@@ -162,9 +178,9 @@ class RoundingJudge:
         # An entry on the edge of overflow is a tie too.
         is_tie = difference.gaps.isinf()
         self._ties += int(is_tie.sum())
-        error, tolerance = self._figures(difference, ignored=is_tie)
-        if error > self._error:
-            self._error, self._tolerance = error, tolerance
+        largest, tolerance = self._figures(difference, ignored=is_tie)
+        if largest > self._error:
+            self._error, self._tolerance = largest, tolerance
 
     def _rejection(self, difference: _Difference, label: str) -> Mismatch:
         slot, fails = difference.slot, difference.gaps > difference.allowed
@@ -180,6 +196,9 @@ class RoundingJudge:
             self._tolerance = self._error / self._excess(difference)
         if self._error == math.inf:
             return Mismatch(f"{slot} has other NaNs, infinities or zeros on {label}")
+        return self._off_by_too_much(slot, label)
+
+    def _off_by_too_much(self, slot: Slot, label: str) -> Mismatch:
         limit = "--exact allows none" if self._exact else f"rounding explains {self._tolerance:.1e}"
         return Mismatch(f"{slot} is off by {self._error:.1e} on {label}, and {limit}")
 
@@ -188,8 +207,8 @@ class RoundingJudge:
         scales = magnitudes(difference.expected)
         if difference.noise is not None:
             self._noise = max(self._noise or 0.0, float((difference.noise.deviations() / scales).max()))
-        error, worst = (difference.gaps / scales).masked_fill_(ignored, 0).flatten().max(dim=0)
-        return float(error), float(difference.allowed.flatten()[worst] / scales.flatten()[worst])
+        largest, worst = (difference.gaps / scales).masked_fill_(ignored, 0).flatten().max(dim=0)
+        return float(largest), float(difference.allowed.flatten()[worst] / scales.flatten()[worst])
 
 
 def _sizes_of(value: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,20 +20,23 @@ from frostfold.serialization.placement import inputs_on_own_device, on_own_devic
 from frostfold.verification.judge import Call
 from frostfold.verification.loops import StepCounter, is_loop
 from frostfold.verification.observations import Observation, Role, Slot
-from frostfold.verification.perturbation import Perturbation
+
+
+class Edit(Protocol):
+    """A change to the way in which a graph computes."""
+
+    def attach(self, module: GraphModule) -> None: ...
 
 
 class Runner:
     """Calls one program, which it never changes. State carries over from call to call until `reset`.
 
-    With `as_loaded`, it runs the way `frostfold.load` does instead. With a `perturbation`, it rounds differently.
+    With `as_loaded`, it runs the way `frostfold.load` does instead. An `edit` applies to a copy of the graph.
     """
 
-    def __init__(
-        self, program: Program, device: str, *, as_loaded: bool = False, perturbation: Perturbation | None = None
-    ) -> None:
+    def __init__(self, program: Program, device: str, *, as_loaded: bool = False, edit: Edit | None = None) -> None:
         """`device` is the program's own, or the CPU, where any program can run."""
-        self._perturbation, self._counter = perturbation, StepCounter()
+        self._edit, self._counter = edit, StepCounter()
         self._placed = replace(program, device=device)
         program = on_own_device(self._placed)
         volatile = volatile_values(program)
@@ -99,14 +102,14 @@ class Runner:
         program = self._program
         module, order = copy_module(program.module, GraphModule)[0], placeholders(program.graph)
         self._counter.attach(module)
-        if self._perturbation is not None:
-            self._perturbation.attach(module)
+        if self._edit is not None:
+            self._edit.attach(module)
 
         def run_module(values: dict[Node, Any]) -> Any:
             return module.forward(*(values[node] for node in order))
 
         # The graph as it was exported, with tensor subclasses, is the better reference. But it cannot be edited.
-        is_edited = self._perturbation is not None or any(map(is_loop, walk(program.graph)))
+        is_edited = self._edit is not None or any(map(is_loop, walk(program.graph)))
         forward = run_module if is_edited or program.run_as_exported is None else program.run_as_exported
         others = program.other_values()
         updates, returned, outputs = program.written_back(), results(program.graph), program.user_outputs()

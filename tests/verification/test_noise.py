@@ -1,6 +1,7 @@
 """Differences are judged against the original's own rounding noise."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 import frostfold
 from benchmarks.verifier import subjects
 from benchmarks.verifier.trials import try_faults, try_right
+from frostfold.verification import second_look
 from frostfold.verification.perturbation import Perturbation
 from frostfold.verification.rounding_judge import RoundingJudge
 from tests.support import Model, export, randn
@@ -112,6 +114,18 @@ def test_noise_is_measured_inside_control_flow():
 
     x = randn(8, 8)
     assert frostfold.verify(model(lambda x: x + 1e4 - 1e4), model(lambda x: x + 0)).noise > 1e-4
+
+
+def test_a_fault_below_the_noise_of_half_precision_shows_on_the_second_look(monkeypatch):
+    def body(m, x, gain):
+        y = m.layer(x)
+        return y.float().mul_(gain).bfloat16() + 4 - 4 + y
+
+    layer, x = nn.Linear(16, 64).bfloat16(), randn(16, 16).bfloat16()
+    right, wrong = (export(Model(partial(body, gain=gain), layer=layer), x) for gain in (1.0, 1.02))
+    assert "is off by" in frostfold.verify(right, wrong).failure
+    monkeypatch.setattr(second_look, "ALLOWANCE", 0)
+    assert frostfold.verify(right, wrong)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])

@@ -2,23 +2,31 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._pytree import TreeSpec, tree_unflatten
 
-from frostfold.common.errors import InputRejected
+from frostfold.common.errors import InputRejected, first_line
 from frostfold.graph import pytrees
 from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.nodes import fake
 from frostfold.graph.program import Program
 
 _MOST_REMEMBERED = 4096
-_GUARD_NAMES = SYMPY_INTERP | {"math": math, "inf": math.inf, "torch": torch}
+
+
+@cache
+def _guard_names() -> dict[str, Any]:
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP  # here, since it is slow and few programs need it
+
+    return {**SYMPY_INTERP, "math": math, "inf": math.inf, "torch": torch}
 
 
 class CallingConvention:
+    """How a program's arguments nest, and which sizes and values it accepts. Torch checks no dtypes, nor does this."""
+
     def __init__(self, program: Program) -> None:
         self._interface = interface = program.interface
         self._dimensions = Dimensions(program)
@@ -73,6 +81,16 @@ class CallingConvention:
         if len(self._accepted) < _MOST_REMEMBERED and not self._guards_read_strides:
             self._accepted.add(key)
 
+    def blame_dtypes(self, flat: Sequence[Any], error: Exception) -> None:
+        """For a call that failed: raises `InputRejected` if an input has another dtype than the example's."""
+        others = [
+            f"{name} is {value.dtype}, and was {expected.dtype} at export"
+            for (name, expected), value in zip(self._expected, flat, strict=True)
+            if isinstance(expected, torch.Tensor) and value.dtype != expected.dtype
+        ]
+        if others:
+            raise InputRejected(f"{'; '.join(others)}. The program fails on it: {first_line(error)}") from error
+
     def _check_values(self, flat: Sequence[Any]) -> None:
         for (name, expected), value in zip(self._expected, flat, strict=True):
             if isinstance(expected, torch.Tensor):
@@ -102,7 +120,7 @@ class CallingConvention:
         scope = {"flat_args": flat, "args": args, "kwargs": kwargs} | scope
         for text, guard in self._guards:
             try:
-                holds = eval(guard, _GUARD_NAMES | {"L": scope})
+                holds = eval(guard, _guard_names() | {"L": scope})
             except (LookupError, AttributeError, NameError, ZeroDivisionError) as error:
                 raise InputRejected(f"The guard {text} cannot be evaluated: {error!r}") from error
             if not holds:

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from frostfold.graph.nodes import aten, nodes_in, subgraph
 from frostfold.graph.program import copy_module
+from frostfold.runtime.provider import Region
 
 _functional: Any = torch._C._nn
 # Torch's hand-written bindings parse arguments in half the time that `torch.ops` needs. These mean the same.
@@ -44,21 +45,32 @@ _BINDINGS: dict[Any, Any] = {
 
 
 Function = Callable[..., list[Any]]
+#: Makes a function from the values of the nodes that it neither takes nor computes, and from what runs each region.
+Binder = Callable[[Mapping[Any, Any]], Function]
 
 
-def compile_graph(
-    graph: Graph, inputs: Sequence[Node], outputs: Sequence[Any], callees: Mapping[Node, Any]
-) -> Callable[[Mapping[Node, Any]], Function]:
-    """Returns what makes a function of `inputs` from the values of the other placeholders.
+def compile_graph(graph: Graph, inputs: Sequence[Node], outputs: Sequence[Any], callees: Mapping[Node, Any]) -> Binder:
+    return compile_steps(list(graph.nodes), inputs, outputs, callees)
 
-    `callees` replaces the op of some nodes. No text from the model enters the source: literals are passed by reference.
+
+def run_in_torch(region: Region, callees: Mapping[Node, Any] | None = None) -> Binder:
+    """The region op by op, to be bound to its weights."""
+    return compile_steps(region.nodes, region.inputs, region.outputs, callees or {})
+
+
+def compile_steps(
+    steps: Sequence[Node | Region], inputs: Sequence[Node], outputs: Sequence[Any], callees: Mapping[Node, Any]
+) -> Binder:
+    """`callees` replaces the op of some nodes.
+
+    No text from the model enters the source: literals are passed by reference.
     """
     scope: dict[str, Any] = {}
-    names = {node: f"v{index}" for index, node in enumerate(graph.nodes)}
+    names: dict[Node | Region, str] = {}
 
     def refer(value: Any) -> str:
-        if isinstance(value, Node):
-            return names[value]
+        if isinstance(value, (Node, Region)):
+            return names.setdefault(value, f"v{len(names)}")
         if isinstance(value, (list, tuple)) and nodes_in(value):
             items = "".join(f"{refer(item)}, " for item in value)
             return f"[{items}]" if isinstance(value, list) else f"({items})"
@@ -66,33 +78,42 @@ def compile_graph(
         scope[name] = list(value) if isinstance(value, list) else value
         return name
 
-    for node in graph.nodes:
-        if node.op == "get_attr":
-            inner = subgraph(node)
-            scope[names[node]] = copy_module(inner, GraphModule)[0] if isinstance(inner, GraphModule) else inner
-    calls = [node for node in graph.nodes if node.op == "call_function"]
-    last_reader = {source: node for node in calls for source in (node, *node.all_input_nodes)}
-    temporaries = set(calls).difference(nodes_in(outputs))
+    def statement(step: Node | Region) -> str:
+        if isinstance(step, Region):
+            return f"[{', '.join(map(refer, step.outputs))}] = {refer(step)}({', '.join(map(refer, step.inputs))})"
+        given = [*map(refer, step.args), *(f"{key}={refer(value)}" for key, value in step.kwargs.items())]
+        if step.target is operator.getitem:
+            return f"{refer(step)} = {given[0]}[{given[1]}]"
+        return f"{refer(step)} = {refer(callees.get(step) or callee_of(step))}({', '.join(given)})"
 
+    for node in (step for step in steps if isinstance(step, Node) and step.op == "get_attr"):
+        inner = subgraph(node)
+        scope[refer(node)] = copy_module(inner, GraphModule)[0] if isinstance(inner, GraphModule) else inner
+
+    calls = [step for step in steps if isinstance(step, Region) or step.op == "call_function"]
+    last_use = {value: step for step in calls for value in (*_read_by(step), *_made_by(step))}
+    temporaries = {value for step in calls for value in _made_by(step)}.difference(nodes_in(outputs))
     lines = [f"def run({', '.join(map(refer, inputs))}):"]
-    for node in calls:
-        given = list(map(refer, node.args))
-        given += [f"{key}={refer(value)}" for key, value in node.kwargs.items()]
-        call = (
-            f"{given[0]}[{given[1]}]"
-            if node.target is operator.getitem
-            else f"{refer(callees.get(node) or _callee(node))}({', '.join(given)})"
-        )
-        lines.append(f"    {names[node]} = {call}")
-        if spent := [names[v] for v in (*node.all_input_nodes, node) if v in temporaries and last_reader[v] is node]:
+    for step in calls:
+        lines.append(f"    {statement(step)}")
+        touched = (*_read_by(step), *_made_by(step))
+        if spent := [refer(value) for value in touched if value in temporaries and last_use[value] is step]:
             lines.append(f"    del {', '.join(spent)}")
     lines.append(f"    return [{', '.join(map(refer, outputs))}]")
     exec(compile("\n".join(lines), "<frostfold>", "exec"), scope)
     code = scope.pop("run").__code__
-    return lambda values: FunctionType(code, scope | {names[node]: value for node, value in values.items()})
+    return lambda values: FunctionType(code, scope | {names[key]: values[key] for key in names.keys() & values.keys()})
 
 
-def _callee(node: Node) -> Any:
+def _read_by(step: Node | Region) -> list[Node]:
+    return step.inputs if isinstance(step, Region) else step.all_input_nodes
+
+
+def _made_by(step: Node | Region) -> list[Node]:
+    return step.outputs if isinstance(step, Region) else [step]
+
+
+def callee_of(node: Node) -> Any:
     op = node.target
     if not isinstance(op, OpOverload):
         return op

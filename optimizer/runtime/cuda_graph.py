@@ -1,18 +1,20 @@
 """Runs a CUDA program of static shapes as one CUDA graph."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects
 from frostfold.graph.nodes import fake, is_tensor, nodes_in, packet, placeholders, symbols
 from frostfold.graph.program import Program
-from frostfold.graph.tensors import clone_together, dense_strides
-from frostfold.runtime.codegen import Function
+from frostfold.graph.tensors import clone_together, materialized_strides
+from frostfold.runtime.codegen import Function, run_in_torch
+from frostfold.runtime.provider import Compiled, Region
 
 _WARM_UPS = 3
 # These read a value back to the host, which a capture cannot record.
@@ -27,8 +29,19 @@ _WAITS_FOR_THE_DEVICE = (
 )
 
 
+class CudaGraphs:
+    """The provider that replays a whole program, or none of it."""
+
+    def claim(self, program: Program, free: Sequence[Node]) -> list[Sequence[Node]]:
+        is_whole = len(free) == sum(node.op == "call_function" for node in program.graph.nodes)
+        return [free] if free and is_whole and is_on_gpu(program) and can_replay(program) else []
+
+    def compile(self, region: Region, weights: Mapping[Node, Tensor]) -> Compiled:
+        return Replay(run_in_torch(region)(weights), list(map(fake, region.inputs)))
+
+
 def is_on_gpu(program: Program) -> bool:
-    return all(fake(node).is_cuda for node in program.graph.nodes if is_tensor(node))
+    return all(fake(node).device.type == "cuda" for node in program.graph.nodes if is_tensor(node))
 
 
 def can_replay(program: Program) -> bool:
@@ -52,7 +65,7 @@ def _waits(name: str) -> bool:
 
 
 class CudaGraph:
-    """All that here needs a GPU."""
+    """One captured run. Nothing else in this file needs a GPU."""
 
     def __init__(self, run: Function, inputs: list[Any], device: torch.device) -> None:
         self._device, self._graph, self._done = device, torch.cuda.CUDAGraph(), torch.cuda.Event()
@@ -98,7 +111,7 @@ class Replay:
     def _capture(self, inputs: Sequence[Any]) -> CudaGraph | None:
         with torch.inference_mode(False):  # later calls may be outside it, and must still write these
             for index, like in self._expected.items():
-                strides = dense_strides(like.shape, [stride or 1 for stride in like.stride()])
+                strides = materialized_strides(like.shape, like.stride())
                 self._buffers[index] = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
         self._fill(inputs)
         static = [self._buffers.get(index, value) for index, value in enumerate(inputs)]

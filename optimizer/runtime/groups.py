@@ -1,16 +1,18 @@
 """What runs a group of each kind in `frostfold.load`. A file names a kind, and never the code behind it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
 import torch
 from torch._higher_order_ops.hints_wrap import hints_wrapper
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from frostfold.graph.nodes import fake, operand, placeholders, subgraph, walk
-from frostfold.graph.program import copy_module
+from frostfold.graph.program import Program, copy_module
+from frostfold.runtime.codegen import run_in_torch
+from frostfold.runtime.provider import Compiled, Region
 
 #: As for `torch.compile`: takes a group and fake example inputs, and returns a function that gives a tuple.
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
@@ -41,15 +43,22 @@ def _backend(kind: str) -> Backend | None:
     return _registered.get(kind)
 
 
-def callees_of_groups(graph: Graph) -> dict[Node, Any]:
-    """For each group, a function with the signature of the op that calls it. Without a backend, it runs as it is."""
-    callees = {}
-    for node in graph.nodes:
-        if isinstance(kind := kind_of_group(node), str):
-            body, backend = copy_module(subgraph(operand(node)), GraphModule)[0], _backend(kind)
-            run = body.forward if backend is None else backend(body, list(map(fake, placeholders(body.graph))))
-            callees[node] = lambda body, operands, *rest, run=run, **hints: run(*operands)
-    return callees
+class Groups:
+    """The provider for fusion groups. One whose kind has no backend runs as it is."""
+
+    def __init__(self) -> None:
+        self._callees: dict[Node, Any] = {}
+
+    def claim(self, program: Program, free: Sequence[Node]) -> list[list[Node]]:
+        for node in free:
+            if isinstance(kind := kind_of_group(node), str):
+                body, backend = copy_module(subgraph(operand(node)), GraphModule)[0], _backend(kind)
+                run = body.forward if backend is None else backend(body, list(map(fake, placeholders(body.graph))))
+                self._callees[node] = lambda body, operands, *rest, run=run, **hints: run(*operands)
+        return [[node] for node in self._callees]
+
+    def compile(self, region: Region, weights: Mapping[Node, torch.Tensor]) -> Compiled:
+        return run_in_torch(region, self._callees)(weights)
 
 
 def kind_of_group(node: Node) -> str | None:

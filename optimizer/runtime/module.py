@@ -1,16 +1,20 @@
 """The module that `frostfold.load` returns."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from frostfold.analysis.effects import volatile_values
-from frostfold.graph.nodes import byte_size
+from frostfold.graph.nodes import shape
 from frostfold.graph.program import Program
-from frostfold.graph.tensors import clone_together
-from frostfold.runtime.executable import Executable
+from frostfold.graph.tensors import clone_together, same_bits
+from frostfold.runtime.executable import Adopt
+from frostfold.runtime.onednn.marked_layers import marked_layers
+from frostfold.runtime.startup import EngineChoice, start
 
 
 class InferenceModule(nn.Module):
@@ -26,38 +30,98 @@ class InferenceModule(nn.Module):
     def __getstate__(self) -> NoReturn:
         raise TypeError("This module cannot be copied or pickled. Call frostfold.load or frostfold.freeze again.")
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
-        if metadata.get("assign_to_params_buffers"):
-            raise RuntimeError("This module is bound to its tensors, so load_state_dict cannot assign others.")
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+class _Holder(nn.Module):
+    """Gives a weight its dotted path. The loaded program itself saves and loads them all."""
+
+    def _save_to_state_dict(self, *_: Any) -> None:
+        pass
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        pass
 
 
 class LoadedProgram(InferenceModule):
-    """No gradients are recorded. Safe to call from several threads, unless the program writes state."""
+    """No gradients are recorded. Safe to call from several threads, unless the program writes state.
 
-    def __init__(self, program: Program, *, pack_per_call: bool = False) -> None:
+    It copies its weights, so that nothing that happens to their file can reach it. With `pack_per_call`, which is for
+    trying a large program out, it neither copies them nor keeps any packed.
+    """
+
+    def __init__(self, program: Program, *, engine: EngineChoice = "auto", pack_per_call: bool = False) -> None:
         super().__init__()
-        self._executable = executable = Executable(program, pack_per_call=pack_per_call)
-        unpacked = {node: tensor for node, tensor in program.tensors.items() if not executable.only_packs(node)}
-        # Packing pages the file in, and one tensor that still mapped it would keep it all resident.
-        if not pack_per_call and 3 * sum(map(byte_size, unpacked)) < 2 * sum(map(byte_size, program.tensors)):
-            volatile = volatile_values(program)
-            unpacked |= clone_together({node: tensor for node, tensor in unpacked.items() if node not in volatile})
-        executable.set_weights(program.tensors | unpacked)
-        for node, name in program.weights.items():
-            if node in unpacked:
-                self._register(name, unpacked[node], program.is_in_state_dict(node))
-
-    def _register(self, name: str, tensor: Tensor, persistent: bool) -> None:
-        *path, leaf = name.split(".")
-        owner: Any = self
-        for part in path:
-            if part not in owner._modules:
-                owner._modules[part] = nn.Module()
-            owner = owner._modules[part]
-        owner._buffers[leaf] = tensor
-        if not persistent:
-            owner._non_persistent_buffers_set.add(leaf)
+        adopt: Adopt = dict if pack_per_call or program.device != "cpu" else clone_together
+        self._start = partial(start, engine=engine, adopt=adopt, pack_per_call=pack_per_call)
+        self._executable = self._start(program)
+        program.require_files_unchanged()
+        self._program = _without_data(program)
+        self._names = {name: node for node, name in program.weights.items()}
+        self._register_buffers()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._executable(args, kwargs)
+
+    def _weight(self, name: str) -> Tensor:
+        return self._executable.weight(self._names[name])
+
+    def _is_compiled_in(self, name: str) -> bool:
+        return self._executable.is_compiled_in(self._names[name])
+
+    def _register_buffers(self) -> None:
+        """Only the weights that are read on every call, since a write to any other would go unnoticed."""
+        self._modules.clear()
+        self._buffers.clear()
+        for name in (name for name in self._names if not self._is_compiled_in(name)):
+            *path, leaf = name.split(".")
+            owner: Any = self
+            for part in path:
+                if part not in owner._modules:
+                    owner._modules[part] = _Holder()
+                owner = owner._modules[part]
+            owner._buffers[leaf] = self._weight(name)
+
+    def _persistent_names(self) -> list[str]:
+        return [name for name, node in self._names.items() if self._program.is_in_state_dict(node)]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name in self._persistent_names():
+            weight = self._weight(name)
+            destination[prefix + name] = weight.clone() if self._is_compiled_in(name) else weight
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        _, missing, unexpected, errors = rest
+        if metadata.get("assign_to_params_buffers"):
+            raise RuntimeError("This module is bound to its tensors, so load_state_dict cannot assign others.")
+        names = self._persistent_names()
+        given = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        missing += [prefix + name for name in names if name not in given]
+        unexpected += [prefix + name for name in given.keys() - names]
+        given = {name: given[name] for name in names if name in given}
+        misfits = [name for name, value in given.items() if getattr(value, "shape", None) != shape(self._names[name])]
+        errors += [f"'{prefix}{name}' must be a tensor of shape {list(shape(self._names[name]))}." for name in misfits]
+        if not misfits:
+            with torch.no_grad():
+                self._take(given)
+
+    def _take(self, given: dict[str, Tensor]) -> None:
+        """Kernels are chosen by the values of their weights, so new ones start the program again."""
+        old = {name: self._weight(name) for name in given}
+        new = {name: torch.empty_like(old[name]).copy_(value) for name, value in given.items()}
+        compiled = [name for name in given if self._is_compiled_in(name) and not same_bits(old[name], new[name])]
+        if compiled:
+            if marked_layers(self._program):
+                raise RuntimeError("A lower precision was chosen for these weights. Use optimize with --checkpoint.")
+            tensors = {
+                node: new[name] if name in compiled else self._weight(name) for name, node in self._names.items()
+            }
+            self._executable = self._start(replace(self._program, tensors=tensors), adopt=dict)
+            self._register_buffers()
+        for name in (name for name in given if not self._is_compiled_in(name)):
+            self._weight(name).copy_(new[name])
+
+
+def _without_data(program: Program) -> Program:
+    """What it takes to start the program again. It maps no file."""
+    example = tree_map_only(Tensor, Tensor.clone, program.interface.example)
+    interface = replace(program.interface, example=example, stored_example=None)
+    return replace(program, tensors={}, interface=interface, other_members={}, fingerprint=None, encoded_graph=None)

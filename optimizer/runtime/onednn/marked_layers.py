@@ -1,10 +1,12 @@
 """What `frostfold.load` does with low-precision layers: gives each the best kernel that is right on this processor."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from frostfold.analysis import ops
@@ -21,17 +23,24 @@ from frostfold.graph.nodes import (
     fake,
     is_static,
     is_tensor,
+    nodes_in,
     operand,
     packet,
+    rank,
     shape,
 )
 from frostfold.graph.program import Program
+from frostfold.runtime.codegen import run_in_torch
 from frostfold.runtime.onednn import low_precision
 from frostfold.runtime.onednn.epilogues import activation_of
-from frostfold.runtime.onednn.kernels import PLAIN, mkldnn
+from frostfold.runtime.onednn.kernels import PLAIN, mkldnn, pack_conv, pack_linear
 from frostfold.runtime.onednn.low_precision import Kernel, Shapes
+from frostfold.runtime.provider import Compiled, Region
 
 _LAYERS = (aten.linear.default, aten.conv2d.default)
+_HALVES = (torch.bfloat16, torch.float16)
+# Up to this many rows a product waits for memory, and so gains nothing from faster multiplications.
+_ROWS_BOUND_BY_MEMORY = 8
 
 
 def marked_layers(program: Program) -> list[Node]:
@@ -46,39 +55,96 @@ def unmarked(program: Program) -> Program:
     return copy
 
 
-def install_kernels(program: Program) -> dict[Node, Callable[[], Kernel]]:
-    """Turn marked layers into oneDNN ops, with epilogues. Returns what makes a kernel for each of the others."""
-    layers = marked_layers(program)
-    if not layers or program.device != "cpu" or program.weights_may_change or not torch.backends.mkldnn.is_available():
-        return {}
-    volatile = volatile_values(program)
-    tensors = {node: tensor for node, tensor in program.tensors.items() if node not in volatile}
-    position = {node: index for index, node in enumerate(program.graph.nodes)}
-    callees: dict[Node, Callable[[], Kernel]] = {}
-    for node in layers:
+class OneDnn:
+    """The provider for layers of a lower precision: those that are marked and, with `takes_bf16`, linear ones in bf16.
+
+    With `pack_per_call`, no weight is kept packed between calls.
+    """
+
+    def __init__(self, *, takes_bf16: bool, pack_per_call: bool) -> None:
+        self._takes_bf16, self._pack_per_call = takes_bf16, pack_per_call
+        #: For a layer that oneDNN's own op cannot run: what makes its kernel from its weights.
+        self._makers: dict[Node, Callable[..., Kernel]] = {}
+        #: For each of the others: its weight, and what that is packed for.
+        self._native: dict[Node, tuple[Node, Shapes]] = {}
+        self._packed: dict[Node, Tensor] = {}
+        self._free: set[Node] = set()
+
+    def claim(self, program: Program, free: Sequence[Node]) -> list[list[Node]]:
+        layers = [node for node in free if node.target in _LAYERS and self._is_wanted(node)]
+        if not layers or program.device != "cpu" or not torch.backends.mkldnn.is_available():
+            return []
+        fixed = program.tensors.keys() - volatile_values(program)
+        position = {node: index for index, node in enumerate(program.graph.nodes)}
+        self._free = set(free)
+        return [[node] for node in layers if self._convert(node, fixed, position)]
+
+    def _is_wanted(self, node: Node) -> bool:
+        if marks.LOW_PRECISION.is_on(node):
+            return True
+        if not (self._takes_bf16 and node.target is aten.linear.default and dtype(node) == torch.bfloat16):
+            return False
+        source, weight, bias = arguments(node).values()
+        has_plain_bias = bias is None or (shape(bias) == shape(weight)[:1] and fake(bias).is_contiguous())
+        rows = math.prod(example_shape(source)[:-1])
+        is_large = rank(weight) == 2 and rows > _ROWS_BOUND_BY_MEMORY and 0 not in shape(weight)
+        return has_plain_bias and is_large and low_precision.is_native(torch.bfloat16)
+
+    def _convert(self, node: Node, fixed: Collection[Node], position: dict[Node, int]) -> bool:
+        """Turns the layer into a oneDNN op with its epilogue, if there is a kernel for it."""
         given, shapes = arguments(node), _shapes(node)
         weight, takes_epilogue = given["weight"], True
-        if dtype(node) in (torch.bfloat16, torch.float16) and weight in tensors:
-            if not low_precision.is_native(dtype(node)):
-                callees[node] = partial(_widened, tensors[weight], shapes)
-        elif _is_dequantized(weight, tensors) and given["bias"]:
+        stored = weight
+        if dtype(node) in _HALVES and weight in fixed and low_precision.is_native(dtype(node)):
+            self._native[node] = weight, shapes
+        elif dtype(node) in _HALVES and weight in fixed:
+            self._makers[node], stored = partial(_widened, shapes=shapes), [weight]
+        elif _is_dequantized(weight, fixed) and given["bias"]:
             levels = Levels(**marks.LOW_PRECISION.get(node) or {})
-            callees[node] = partial(
-                low_precision.int8, tensors[operand(weight)], tensors[operand(weight, 1)], levels, shapes
-            )
-            # A token's own scale is applied after the product, so no activation can go inside the kernel.
+            self._makers[node], stored = partial(low_precision.int8, levels=levels, shapes=shapes), list(weight.args)
+            # A token's scale comes after the product.
             takes_epilogue = bool(levels.step) or not low_precision.is_native(torch.int8)
         else:
-            continue
-        node.args, node.kwargs = (operand(node), None if node in callees else weight, given["bias"]), {}
+            return False
+        node.target, node.kwargs = shapes.op, {}
+        node.args = (given["input"], stored, given["bias"], *shapes.conv, *PLAIN)
         if not weight.users and weight.op != "placeholder":
-            program.graph.erase_node(weight)
-        if takes_epilogue:
-            node.target, node.args = shapes.op, (*node.args, *shapes.conv, *PLAIN)
-            _fuse_activation(node)
-        if shapes.conv and node not in callees:
+            node.graph.erase_node(weight)
+        if takes_epilogue and marks.LOW_PRECISION.is_on(node):
+            _fuse_activation(node, self._free)
+        if shapes.conv and node in self._native and self._free.issuperset(node.users):
             _fuse_residual(node, position)
-    return callees
+        return True
+
+    def compile(self, region: Region, weights: Mapping[Node, Tensor]) -> Compiled:
+        (node,) = region.nodes
+        if node in self._makers:
+            make = partial(self._makers[node], *(weights[source] for source in nodes_in(node.args[1])))
+            return run_in_torch(region, {node: low_precision.made(make, at_each_call=self._pack_per_call)})(weights)
+        weight, shapes = self._native[node]
+        if weight in weights:
+            self._packed[node] = weights[weight] if self._pack_per_call else _pack(weights[weight], shapes)
+        return run_in_torch(region, {node: partial(_with_one_dtype, node)})({**weights, weight: self._packed[node]})
+
+    def packs(self, region: Region) -> list[Node]:
+        (node,) = region.nodes
+        return [self._native[node][0]] if node in self._native and not self._pack_per_call else []
+
+    def unpack(self, weight: Node) -> Tensor:
+        return next(self._packed[node] for node in weight.users if node in self._packed).to_dense()
+
+
+def _pack(weight: Tensor, shapes: Shapes) -> Tensor:
+    if shapes.conv:
+        return pack_conv(weight.contiguous(), shapes.conv, shapes.input)
+    return pack_linear(weight.contiguous(), shapes.rows, shapes.is_dynamic)
+
+
+def _with_one_dtype(node: Any, source: Tensor, *rest: Any) -> Any:
+    """ATen's layers refuse an input of another dtype. oneDNN's would compute in it."""
+    if source.dtype != dtype(node):
+        raise RuntimeError(f"This layer takes {dtype(node)}, not {source.dtype}.")
+    return node.target._op(source, *rest)
 
 
 def _widened(weight: torch.Tensor, shapes: Shapes) -> Kernel:
@@ -91,8 +157,8 @@ def _shapes(node: Node) -> Shapes:
     return Shapes(example_shape(source), conv, not is_static(shape(source)))
 
 
-def _is_dequantized(weight: Node, tensors: dict[Node, torch.Tensor]) -> bool:
-    if weight.target is not aten.mul.Tensor or not all(factor in tensors for factor in weight.args):
+def _is_dequantized(weight: Node, fixed: Collection[Node]) -> bool:
+    if weight.target is not aten.mul.Tensor or not all(factor in fixed for factor in weight.args):
         return False
     whole, scales = weight.all_input_nodes
     is_per_channel = shape(scales) == (shape(whole)[0], *(1 for _ in shape(whole)[1:]))
@@ -103,11 +169,11 @@ def _only_reader(node: Node) -> Any:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
-def _fuse_activation(kernel: Node) -> None:
+def _fuse_activation(kernel: Node, free: Collection[Node]) -> None:
     reader = _only_reader(kernel)
     while reader and packet(reader) in ops.PERMUTES | ops.RESHAPES:
         reader = _only_reader(reader)
-    activation = reader and activation_of(reader)
+    activation = reader in free and activation_of(reader)
     if activation:
         kernel.args = (*kernel.args[:-3], *activation)
         reader.replace_all_uses_with(operand(reader))

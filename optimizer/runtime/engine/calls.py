@@ -1,0 +1,193 @@
+"""Calls a region's native code, or torch where that code does not apply."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from frostfold.graph.nodes import aten, example, fake
+from frostfold.graph.tensors import outermost_first, same_layout, with_strides
+from frostfold.runtime.codegen import Function, run_in_torch
+from frostfold.runtime.engine import memory
+from frostfold.runtime.engine.native.threads import Launcher, usable_threads
+from frostfold.runtime.engine.plan.sizes import evaluate
+from frostfold.runtime.engine.plan.views import Constant, View, dense_strides
+from frostfold.runtime.engine.regions import LoweredRegion
+from frostfold.runtime.engine.schedule import Table
+from frostfold.runtime.provider import Region
+
+_MOST_PLANS = 1024
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def new(self) -> Tensor:
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device="cpu")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """All that follows from the sizes, strides and dtypes of a call's inputs."""
+
+    table: Table
+    #: The position of each tensor that the kernels read, and the layout to copy it into if it has another.
+    operands: list[tuple[int, _Layout | None]]
+    results: list[_Layout]
+    #: Where an input is not laid out as at export: the order of every input's dimensions in memory.
+    unusual_orders: Hashable | None
+
+
+class NativeRegion:
+    """Safe to call from several threads. Its results are always new tensors.
+
+    Torch computes the call instead if an input has another dtype or an unforeseen size, if something is tracing it, or
+    if a kernel gives up. The error, or the pattern of NaNs, is then torch's own.
+    """
+
+    def __init__(
+        self,
+        region: Region,
+        lowered: LoweredRegion,
+        constants: Mapping[Constant, Tensor],
+        weights: Mapping[Node, Callable[[], Tensor]],
+        launcher: Launcher,
+    ) -> None:
+        self.region, self.lowered = region, lowered
+        self._constants, self._weights, self._launch = constants, weights, launcher
+        self._steps = len(lowered.schedule.calls)
+        self._plans: dict[Hashable, _Plan | None] = {}
+        self._output_orders: dict[Hashable, list[list[int]]] = {}
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        plan = self._plan(inputs)
+        if plan is None:
+            return self._kept_in_torch(*inputs)
+        if plan.unusual_orders is not None:
+            return self._with_torchs_layouts(plan, inputs)
+        return self._run(plan, inputs) or self.in_torch()(*inputs)
+
+    def native(self, inputs: Sequence[Any]) -> list[Tensor] | None:
+        """None if torch would compute this call."""
+        plan = self._plan(inputs)
+        return None if plan is None else self._run(plan, inputs)
+
+    def in_torch(self, change: Callable[[Tensor], Tensor] = lambda weight: weight) -> Function:
+        """This unpacks the weights, which is slow, and holds them for as long as the result lives."""
+        return run_in_torch(self.region)({node: change(restore()) for node, restore in self._weights.items()})
+
+    @cached_property
+    def _kept_in_torch(self) -> Function:
+        """Inputs that the kernels cannot take tend to come again."""
+        return self.in_torch()
+
+    def _run(self, plan: _Plan, inputs: Sequence[Any], stamps: int = 0) -> list[Tensor] | None:
+        table = plan.table
+        operands = [inputs[at] if layout is None else layout.new().copy_(inputs[at]) for at, layout in plan.operands]
+        results = [layout.new() for layout in plan.results]
+        bases = [0, memory.arena(table.arena_bytes), *(tensor.data_ptr() for tensor in operands + results)]
+        threads = usable_threads() if table.is_worth_sharing else 1
+        return results if self._launch(table.address, self._steps, bases, threads, stamps) else None
+
+    def _with_torchs_layouts(self, plan: _Plan, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Torch's results follow the layout of their inputs. The first such call runs in torch, to learn how."""
+        orders = self._output_orders.get(plan.unusual_orders)
+        if orders is None or (results := self._run(plan, inputs)) is None:
+            results = self.in_torch()(*inputs)
+            self._output_orders[plan.unusual_orders] = [outermost_first(result.stride()) for result in results]
+            return results
+        pairs = zip(results, orders, strict=True)
+        return [with_strides(result, dense_strides(result.shape, order)) for result, order in pairs]
+
+    def _plan(self, inputs: Sequence[Any]) -> _Plan | None:
+        if _is_traced():
+            return None
+        key = tuple(map(_signature, inputs))
+        if None in key:
+            return None
+        try:
+            return self._plans[key]
+        except KeyError:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans = {}
+            plan = self._plans[key] = self._new_plan(dict(zip(self.region.inputs, inputs, strict=True)))
+            return plan
+
+    def _new_plan(self, given: dict[Node, Any]) -> _Plan | None:
+        lowered = self.lowered
+        symbols = {
+            name: given[source] if axis is None else given[source].shape[axis]
+            for name, (source, axis) in lowered.symbols.items()
+        }
+
+        def layout_of(view: View) -> _Layout:
+            sizes, strides = (tuple(evaluate(size, symbols) for size in part) for part in (view.sizes, view.strides))
+            return _Layout(sizes, strides, view.dtype)
+
+        try:
+            table = lowered.schedule.table(symbols, {buffer: t.data_ptr() for buffer, t in self._constants.items()})
+        except ZeroDivisionError:
+            return None
+        if table is None or any(evaluate(size, symbols) != given[node] for node, size in lowered.integers.items()):
+            return None
+        operands, is_usual = [], True
+        for node, view in lowered.operands.items():
+            tensor, layout = given[node], layout_of(view)
+            if tensor.shape != layout.sizes or not (tensor.dtype == view.dtype or self._are_narrow_ids(node, tensor)):
+                return None
+            fits = same_layout(layout.sizes, tensor.stride(), layout.strides)
+            operands.append((self.region.inputs.index(node), None if fits and tensor.dtype == view.dtype else layout))
+            is_usual &= _order_of(tensor, tensor.stride()) == _order_of(tensor, [*map(example, fake(node).stride())])
+        orders = tuple(_order_of(given[node], given[node].stride()) for node in lowered.operands)
+        results = [layout_of(lowered.results[node]) for node in self.region.outputs]
+        # The order says nothing about dimensions of size one, so what is learnt holds only while the same ones are.
+        ones = tuple(size == 1 for layout in results for size in layout.sizes)
+        return _Plan(table, operands, results, None if is_usual else (orders, ones))
+
+    def _are_narrow_ids(self, node: Node, tensor: Tensor) -> bool:
+        """An embedding takes int32 as it does int64."""
+        readers = set(node.users).intersection(self.region.nodes)
+        return tensor.dtype == torch.int32 and all(
+            reader.target is aten.dim.default or (reader.target is aten.embedding.default and reader.args[1] is node)
+            for reader in readers
+        )
+
+    def timed(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[float] | None]:
+        """The results, and the seconds of each kernel unless torch computed them."""
+        plan, stamps = self._plan(inputs), np.zeros(self._steps + 1, np.int64)
+        start = time.perf_counter()
+        results = None if plan is None else self._run(plan, inputs, stamps.ctypes.data)
+        seconds = time.perf_counter() - start
+        if results is None:
+            return self(*inputs), None
+        return results, list(np.diff(stamps) * seconds / max(stamps[-1] - stamps[0], 1))
+
+
+def _signature(value: Any) -> Hashable | None:
+    """None for a value whose memory the kernels cannot simply read."""
+    if type(value) in _PLAIN_TYPES:
+        is_plain = value.is_cpu and value.layout is torch.strided and not value.is_neg() and not value.is_nested
+        return (value.shape, value.stride(), value.dtype) if is_plain else None
+    return value if type(value) is int else None
+
+
+def _is_traced() -> bool:
+    """A tracer must see torch's ops, or it would record the results as constants."""
+    state = torch._C
+    return bool(
+        state._len_torch_dispatch_stack() or state._get_tracing_state() or state._are_functorch_transforms_active()
+    )
+
+
+def _order_of(tensor: Tensor, strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(dim for dim in outermost_first([stride or 0 for stride in strides]) if tensor.shape[dim] != 1)

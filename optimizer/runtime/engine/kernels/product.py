@@ -1,0 +1,158 @@
+"""Matrix products. A convolution is one whose rows are overlapping windows of an image."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from frostfold.runtime.engine.kernels.kernel import Kernel
+from frostfold.runtime.engine.kernels.tile import ROWS, multiply, prefetch_stride, steps_per_load
+from frostfold.runtime.engine.native.language import (
+    INT,
+    INT8,
+    Lanes,
+    Operand,
+    Pointer,
+    Value,
+    Variable,
+    ceil_div,
+    loop,
+    machine,
+    on_stack,
+    repeat_while,
+    smaller,
+    unravel,
+    when,
+)
+from frostfold.runtime.engine.native.threads import Team
+from frostfold.runtime.engine.plan import sizes
+from frostfold.runtime.engine.plan.sizes import Size
+from frostfold.runtime.engine.plan.views import View, merging
+
+# The steps of the sum that all rows take before any takes the next, while that stretch of the panel is in cache.
+STRETCH = 256
+# The most tiles of rows that go through one panel before the next panel is begun.
+_MOST_TILES = 44
+# Weights of this many bytes stay in cache, so a few rows at a time go through all panels and stay in cache as well.
+_RESIDENT_BYTES, _TILES_IF_RESIDENT = 256 * 1024, 4
+
+
+@dataclass(frozen=True)
+class Product(Kernel):
+    """output[batch, rows, column] is the epilogue of the sum of source[batch, rows, taps, step] times the weight.
+
+    Batch, rows and taps may each be several dimensions. `panels` is [batch, panel, taps and steps, column], with the
+    steps that one load holds as a part of the last dimension.
+    """
+
+    source: View
+    panels: View
+    tile: Any
+    label = "product"
+
+    @property
+    def _batch_rank(self) -> int:
+        return self.panels.rank - 3
+
+    @property
+    def _sum_sizes(self) -> tuple[Size, ...]:
+        return self.source.sizes[self.output.rank - 1 :]
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.output.count * math.prod(self._sum_sizes)
+
+    def simplified(self) -> Self:
+        merged, _ = merging([self.source, *self.epilogue_views], self._batch_rank, self.output.rank - 1)
+        kernel = replace(self, source=merged(self.source)).with_epilogue_views(merged)
+        source = merging([kernel.source], kernel.output.rank - 1, kernel.source.rank)[0](kernel.source)
+        return replace(kernel, source=source if source.has_dense_rows else source.insert(-1))
+
+    def emit(self, team: Team) -> None:
+        """A unit of work is one tile of rows in one panel, so that any number of threads gets even shares."""
+        batch_sizes, row_sizes = self.output.sizes[: self._batch_rank], self.output.sizes[self._batch_rank : -1]
+        tiles, panels = ceil_div(math.prod(row_sizes), ROWS), self.panels.sizes[-3]
+        most = _TILES_IF_RESIDENT if self._is_resident else _MOST_TILES
+        per_chunk = ceil_div(tiles, ceil_div(tiles, most))
+        sums = on_stack(most * ROWS * self._width)
+
+        first, end = team.share(math.prod(batch_sizes) * panels * tiles)
+        unit = Variable(first)
+        for _ in repeat_while(lambda: unit.value < end):
+            batch, within_batch = unit.value // (panels * tiles), unit.value % (panels * tiles)
+            chunk, within_chunk = within_batch // (panels * per_chunk), within_batch % (panels * per_chunk)
+            in_chunk = smaller(tiles - chunk * per_chunk, per_chunk)
+            panel, skipped = within_chunk // in_chunk, within_chunk % in_chunk
+            count = smaller(in_chunk - skipped, end - unit.value)
+            self._emit_panel(team, unravel(batch, batch_sizes), panel, chunk * per_chunk + skipped, count, sums)
+            unit.value += count
+
+    @property
+    def _width(self) -> int:
+        return int(self.panels.sizes[-1] // steps_per_load(self.panels.dtype))
+
+    @property
+    def _is_resident(self) -> bool:
+        weights = self.panels.sizes[-3:]
+        return sizes.is_static(*weights) and math.prod(weights) * self.panels.dtype.itemsize <= _RESIDENT_BYTES
+
+    def _emit_panel(
+        self, team: Team, batch: list[Operand], panel: Value, first_tile: Value, tiles: Value, sums: Pointer
+    ) -> None:
+        row_sizes, together = self.output.sizes[self._batch_rank : -1], steps_per_load(self.panels.dtype)
+        row_strides = self.source.strides[self._batch_rank : self.output.rank - 1]
+        *taps, depth = self._sum_sizes
+        # Short taps go to the tile together, as its runs.
+        has_runs = bool(taps) and isinstance(depth, int) and taps[-1] * depth <= STRETCH
+        runs, run_stride = (taps.pop(), self.source.strides[-2]) if has_runs else (1, 0)
+        stretches = ceil_div(depth, STRETCH)
+        stretch = ceil_div(depth // together, stretches) * together
+        turns = math.prod(taps) * stretches
+        offsets, row_bytes = on_stack(ROWS, INT), self.panels.sizes[-1] * self.panels.dtype.itemsize
+
+        for turn in loop(0, turns):
+            tap, start = turn // stretches, turn % stretches * stretch
+            steps = smaller(depth - start, stretch)
+            source = self.source.at(*batch, *[0] * len(row_sizes), *unravel(tap, taps)) + start
+            weights = self.panels.at(*batch, panel, (tap * runs * depth + start) // together)
+            loads = runs * steps // together
+            following = (weights + loads * self.panels.strides[-2]).to(INT8)
+            for tile in loop(0, tiles):
+                first_row = (first_tile + tile) * ROWS
+                rows = smaller(math.prod(row_sizes) - first_row, ROWS)
+                for row in range(ROWS):
+                    position = unravel(first_row + row, row_sizes)
+                    offsets[row] = sum(each * stride for each, stride in zip(position, row_strides, strict=True))
+                own = sums + (0 if isinstance(turns, int) and turns == 1 else tile * (ROWS * self._width))
+                multiply(
+                    self.tile,
+                    own,
+                    rows=rows,
+                    source=source,
+                    offsets=offsets,
+                    steps=steps,
+                    runs=runs,
+                    run_stride=run_stride,
+                    panel=weights,
+                    panel_stride=self.panels.strides[-2],
+                    accumulates=turn,
+                    ahead=None if self._is_resident else following + tile * loads * row_bytes // tiles,
+                    ahead_stride=0 if self._is_resident else prefetch_stride(row_bytes, tiles),
+                )
+                with when(turn >= turns - 1):
+                    for row in loop(0, rows):
+                        index = [*batch, *unravel(first_row + row, row_sizes)]
+                        finish_row(self, team, index, panel * self._width, own + row * self._width, self._width)
+
+
+def finish_row(kernel: Kernel, team: Team, index: list[Operand], start: Operand, sums: Pointer, width: int) -> None:
+    """Finishes the `width` sums of the output's columns from `start` on, as far as those exist."""
+    columns, whole = kernel.output.sizes[-1], Lanes(machine().lanes)
+    if isinstance(columns, int) and columns % width == 0:
+        for offset in range(0, width, whole.count):
+            kernel.finish(team, [*index, start + offset], whole, (sums + offset).load(whole))
+        return
+    present = smaller(columns - start, width)
+    for offset in loop(0, present, whole.count):
+        is_whole = isinstance(columns, int) and columns % whole.count == 0
+        lanes = whole if is_whole else Lanes.first(present - offset, whole.count)
+        kernel.finish(team, [*index, start + offset], lanes, (sums + offset).load(whole))

@@ -1,0 +1,131 @@
+"""The register tile under every product: a few rows times a panel of columns, with all sums in registers."""
+
+from dataclasses import dataclass
+
+import torch
+
+from frostfold.runtime.engine.kernels.kernel import widened
+from frostfold.runtime.engine.native.language import (
+    ELEMENTS,
+    FLOAT,
+    INT,
+    INT8,
+    INT32,
+    Lanes,
+    Operand,
+    Pointer,
+    Value,
+    Variable,
+    blocks,
+    call,
+    cases,
+    constant,
+    fma,
+    loop,
+    machine,
+    when,
+)
+from frostfold.runtime.engine.native.machine import Machine
+
+ROWS = 6
+CACHE_LINE = 64
+_UNROLL = 2
+
+
+def most_vectors(target: Machine) -> int:
+    """Each takes a register for every row's sum, and one for the panel. One more holds a row's element."""
+    return (target.registers - 1) // (ROWS + 1)
+
+
+def steps_per_load(dtype: torch.dtype) -> int:
+    """A panel of bf16 holds two steps in each 32-bit lane, since a shift or a mask then widens either."""
+    return 2 if dtype == torch.bfloat16 else 1
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A function of its own, which kernels call through `multiply`. While they are emitted, it is an address."""
+
+    vectors: int
+    dtype: torch.dtype = torch.float32
+    #: Whether the elements of a row lie next to each other.
+    has_dense_rows: bool = True
+    PARAMETERS = 13
+
+    def emit(self, *arguments: Value) -> None:
+        row_count, source, offsets, step_stride, steps, runs, run_stride, *rest = arguments
+        panel, panel_stride, sums, accumulates, ahead, ahead_stride = rest
+        lanes, together = Lanes(machine().lanes), steps_per_load(self.dtype)
+        stride = 1 if self.has_dense_rows else step_stride
+        lines = self.vectors * lanes.count * together * self.dtype.itemsize // CACHE_LINE
+
+        for count in cases(row_count, range(1, ROWS + 1)):
+            rows = [Pointer.at(source) + Pointer.at(offsets, INT)[row] for row in range(count)]
+            totals = {
+                (row, vector): Variable(constant(0.0, lanes.count))
+                for row in range(count)
+                for vector in range(self.vectors)
+            }
+            places = {
+                (row, vector): Pointer.at(sums) + (row * self.vectors + vector) * lanes.count for row, vector in totals
+            }
+            columns, upcoming = Variable(panel), Variable(ahead)
+            for run in loop(0, runs):
+                for first, length in blocks(steps // together, _UNROLL if count == ROWS else 1):
+                    for load in (first + offset for offset in range(length)):
+                        for _ in range(max(lines // 2, 1)):
+                            Pointer.at(upcoming.value, INT8).prefetch()
+                            upcoming.value += ahead_stride
+                        for part in range(together):
+                            weights = self._load(columns.value, lanes, part)
+                            position = run * run_stride + (load * together + part) * stride
+                            for row, pointer in enumerate(rows):
+                                element = pointer[position]
+                                for vector, weight in enumerate(weights):
+                                    totals[row, vector].value = fma(element, weight, totals[row, vector].value)
+                        columns.value += panel_stride * self.dtype.itemsize
+            with when(accumulates > 0):
+                for place, total in totals.items():
+                    total.value += places[place].load(lanes)
+            for place, total in totals.items():
+                places[place].store(total.value, lanes)
+
+    def _load(self, address: Value, lanes: Lanes, part: int) -> list[Value]:
+        starts = range(0, self.vectors * lanes.count, lanes.count)
+        if steps_per_load(self.dtype) == 1:
+            stored = Pointer.at(address, ELEMENTS[self.dtype])
+            return [widened((stored + start).load(lanes), self.dtype) for start in starts]
+        pairs = ((Pointer.at(address, INT32) + start).load(lanes) for start in starts)
+        return [(pair & -(1 << 16) if part else pair << 16).cast("bitcast", FLOAT) for pair in pairs]
+
+
+def multiply(
+    tile: Operand,
+    sums: Pointer,
+    *,
+    rows: Operand,
+    source: Pointer,
+    offsets: Pointer,
+    steps: Operand,
+    panel: Pointer,
+    panel_stride: Operand,
+    step_stride: Operand = 1,
+    runs: Operand = 1,
+    run_stride: Operand = 0,
+    accumulates: Operand = 0,
+    ahead: Pointer | None = None,
+    ahead_stride: Operand = 0,
+) -> None:
+    """sums[r] (+)= source[offsets[r] + u run_stride + s step_stride] panel[u, s], over all runs u and steps s.
+
+    There are up to `ROWS` rows. The panel's rows are `panel_stride` elements apart, and those of `sums` are dense.
+    Meanwhile the tile prefetches from `ahead` on, `ahead_stride` bytes for every two lines of the panel that it reads.
+    """
+    layout = (step_stride, steps, runs, run_stride, panel, panel_stride)
+    call(tile, rows, source, offsets, *layout, sums, accumulates, ahead or panel, ahead_stride)
+
+
+def prefetch_stride(row_bytes: int, passes: Operand) -> Operand:
+    """With which so many passes over one stretch of a panel fetch the whole next stretch."""
+    per_prefetch = row_bytes // max(row_bytes // CACHE_LINE // 2, 1)
+    return (per_prefetch + passes - 1) // passes

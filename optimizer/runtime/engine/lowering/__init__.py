@@ -1,0 +1,27 @@
+"""Says which kernels compute each op. Importing a module here registers its ops."""
+
+from frostfold.runtime.engine.lowering import (
+    attention,
+    convolutions,
+    elementwise,
+    movement,
+    norms,
+    onednn,
+    pooling,
+    products,
+    resizing,
+    views,
+)
+
+__all__ = [
+    "attention",
+    "convolutions",
+    "elementwise",
+    "movement",
+    "norms",
+    "onednn",
+    "pooling",
+    "products",
+    "resizing",
+    "views",
+]

@@ -1,0 +1,62 @@
+"""Scaled dot-product attention."""
+
+import math
+from typing import Any
+
+import torch
+
+from frostfold.runtime.engine.kernels.attention import Attention
+from frostfold.runtime.engine.kernels.tile import Tile, most_vectors
+from frostfold.runtime.engine.lowering.builder import Builder, lowers
+from frostfold.runtime.engine.plan.expressions import Computed, Literal, apply
+from frostfold.runtime.engine.plan.sizes import is_static
+from frostfold.runtime.engine.plan.views import View
+
+# A block's queries and results are on the stack.
+_WIDEST_HEAD = 512
+
+
+@lowers("scaled_dot_product_attention")
+def attention(b: Builder, queries: View, keys: View, values: View, mask: View | None, *options: Any) -> View:
+    dropout, is_causal, scale, has_groups = options
+    b.require_floats(queries, keys, values)
+    b.require(dropout == 0 and not (is_causal and mask), "it drops weights, or has two masks")
+    b.require(queries.rank == keys.rank == values.rank >= 3, "it has no heads")
+    *batch, heads, length, depth = queries.sizes
+    *_, key_heads, key_count, features = values.sizes
+    b.require(is_static(depth, features) and max(depth, features) <= _WIDEST_HEAD, "its heads are dynamic or wide")
+    b.require_sizes(keys.sizes, (*batch, key_heads, key_count, depth))
+    b.require_sizes(values.sizes[:-3], batch)
+    group = heads // key_heads if has_groups and is_static(heads, key_heads) else 1
+    b.require_equal(heads, key_heads * group)
+
+    # With positions outside the heads, which is how the next layer reads it.
+    result = b.temporary((*batch, length, heads, features), b.dtype).move(-3, -2)
+    mask = mask and b.broadcast(_additive_by_key(b, mask), (*batch, heads, key_count, length))
+    output, queries = (view.unflatten(-3, key_heads, group) for view in (result, b.as_rows(queries)))
+    keys, values = (b.as_rows(view) for view in (keys, values))
+    mask = mask and mask.unflatten(-3, key_heads, group)
+    if length == 1 and not is_causal:  # the heads of a group fill the lanes, and read their keys once
+        output, queries = output.select(-2, 0), queries.select(-2, 0)
+        mask = mask and mask.select(-1, 0).move(-2, -1)
+    else:
+        keys, values = keys.insert(-3, group), values.insert(-3, group)
+
+    counts = range(1, most_vectors(b.machine) + 1)
+    tiles = tuple((Tile(count), Tile(count, has_dense_rows=False)) for count in counts)
+    factor = Literal.of(1 / math.sqrt(depth) if scale is None else scale)
+    b.add(Attention(output, Computed(), queries, keys, values, mask, factor, is_causal, tiles))
+    return result
+
+
+def _additive_by_key(b: Builder, mask: View) -> View:
+    """[heads, key, query] in fp32, made once for all layers. What the mask repeats is not stored again."""
+    b.require(mask.rank >= 2 and mask.dtype in (torch.bool, b.dtype), "its mask has another dtype")
+    if ("mask", mask) not in b.remembered:
+        distinct = by_key = mask.move(-1, -2)
+        for dim in (dim for dim in range(mask.rank) if by_key.strides[dim] == 0):
+            distinct = distinct.narrow(dim, 0, 1)
+        additive = apply("where", distinct, 0, -math.inf) if mask.dtype == torch.bool else distinct
+        stored = b.store(b.temporary(distinct.sizes, torch.float32), additive)
+        b.remembered["mask", mask] = stored.expand(by_key.sizes)
+    return b.remembered["mask", mask]

@@ -1,0 +1,231 @@
+"""Convolutions of one to three dimensions, in channels-last: direct, depthwise, by Winograd, and transposed."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frostfold.runtime.engine.kernels.depthwise import Depthwise
+from frostfold.runtime.engine.kernels.product import Product
+from frostfold.runtime.engine.kernels.reductions import Reduce
+from frostfold.runtime.engine.kernels.tile import ROWS
+from frostfold.runtime.engine.kernels.winograd import FILTER_TRANSFORMS, Winograd
+from frostfold.runtime.engine.lowering import weights
+from frostfold.runtime.engine.lowering.builder import Builder, lowers, per_dimension
+from frostfold.runtime.engine.lowering.products import panels_of, with_bias
+from frostfold.runtime.engine.plan.expressions import Computed, apply
+from frostfold.runtime.engine.plan.sizes import Size, evaluate, greatest, is_static, round_up
+from frostfold.runtime.engine.plan.views import View
+
+Margins = list[tuple[Size, Size]]
+
+# With fewer outputs in a group, most lanes of the tile would be idle.
+_FEWEST_IN_A_GROUP = 4
+# The costs that choose between Winograd and a direct conv, in multiplications: of reading one weight from memory, and
+# of transforming one channel at one point of a patch.
+_WEIGHT_COST, _TRANSFORM_COST = 14, 24
+_LARGEST_WINOGRAD_WEIGHT = 1e6
+# A block of Winograd patches and their sums should fit in this many floats.
+_BLOCK_FLOATS = 160 * 1024
+
+
+def _padded_image(b: Builder, x: View, margins: Margins) -> View:
+    """[batch, channel, space] as [batch, space, channel], in fp32 and with dense channels."""
+    if all(margin == (0, 0) for margin in margins):
+        return b.as_rows(x.move(1, -1))
+    return b.pad(x, [(0, 0), (0, 0), *margins], 0.0, torch.float32, [0, *range(2, x.rank), 1]).move(1, -1)
+
+
+def windows(
+    image: View, counts: Sequence[Size], kernel: Sequence[Size], stride: Sequence[Size], dilation: Sequence[int]
+) -> View:
+    """[batch, space, channel] as [batch, windows, taps, channel]."""
+    steps = image.strides[1:-1]
+    between = [step * factor for step, factor in zip(steps, stride, strict=True)]
+    within = [step * factor for step, factor in zip(steps, dilation, strict=True)]
+    return image.restrided(
+        (image.sizes[0], *counts, *kernel, image.sizes[-1]), (image.strides[0], *between, *within, image.strides[-1])
+    )
+
+
+@lowers("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
+def conv(
+    b: Builder, x: View, weight: View, bias: View | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> View:
+    _require_shapes(b, x, weight, bias, groups)
+    b.require_equal(x.sizes[1], weight.sizes[1] * groups)
+    kernel, count = weight.sizes[2:], weight.rank - 2
+    stride, dilation = per_dimension(stride, count), per_dimension(dilation, count)
+    reaches = [step * (extent - 1) for step, extent in zip(dilation, kernel, strict=True)]
+    margins: Margins
+    if padding == "same":
+        margins = [(reach // 2, reach - reach // 2) for reach in reaches]
+    else:
+        margins = [(amount, amount) for amount in per_dimension(0 if padding == "valid" else padding, count)]
+    b.require(min(*stride, *dilation) > 0, "its geometry is invalid")
+    if any(margin != (0, 0) for margin in margins):
+        _require_finite(b, weight)
+    counts = [
+        (sum(margin) + size - reach - 1) // step + 1
+        for margin, size, reach, step in zip(margins, x.sizes[2:], reaches, stride, strict=True)
+    ]
+    b.require_sizes((x.sizes[0], weight.sizes[0], *counts), b.sizes)
+    output = b.temporary((b.sizes[0], *b.sizes[2:], b.sizes[1]), b.dtype)
+
+    is_plain_3x3 = (kernel, stride, dilation, groups) == ((3, 3), [1, 1], [1, 1], 1)
+    if groups > 1 and weight.sizes[:2] == (groups, 1) and count < 3:
+        _depthwise(b, _padded_image(b, x, margins), weight, bias, output, stride, dilation)
+    elif is_plain_3x3 and (side := _winograd_side(b, weight, output)):
+        _winograd(b, x, weight, bias, output, margins, side)
+    else:
+        source = windows(_padded_image(b, x, margins), output.sizes[1:-1], kernel, stride, dilation)
+        _direct(b, source, weight.unflatten(0, groups, weight.sizes[0] // groups), bias, output)
+    return output.move(-1, 1)
+
+
+def _require_shapes(b: Builder, x: View, weight: View, bias: View | None, groups: int) -> None:
+    b.require_floats(x, weight, bias)
+    b.require(x.rank == weight.rank == len(b.sizes) > 2, "its input has no batch")
+    b.require(is_static(groups, *weight.sizes), "its weight's size is dynamic")
+    b.require(groups > 0 and weight.sizes[0] % groups == 0, "its geometry is invalid")
+
+
+def _require_finite(b: Builder, weight: View) -> None:
+    """Some of torch's kernels skip the padding, where we multiply zeros. Only an infinite weight can tell."""
+    values = weights.final_values(b, weight)
+    b.require(values is None or math.isfinite(values.sum(dtype=torch.float32)), "its weight is not finite")
+
+
+def _direct(b: Builder, source: View, filters: View, bias: View | None, output: View) -> None:
+    """`filters` is [group, output channel, input channel, taps]."""
+    groups, outputs, inputs = filters.sizes[:3]
+    b.require(groups == 1 or outputs >= _FEWEST_IN_A_GROUP, "its groups are too small")
+    b.require(b.dtype != torch.bfloat16 or not b.machine.has_bf16_products, "torch multiplies bf16 faster here")
+
+    def by_group(view: View, channels: int) -> View:
+        return view.unflatten(-1, groups, channels).move(-2, 0)
+
+    bias = bias and by_group(b.broadcast(bias, output.sizes), outputs)
+    output = by_group(output, outputs)
+    panels, tile = panels_of(b, filters.move(2, -1), 1)
+    b.add(Product(output, with_bias(b, bias, output.sizes), by_group(source, inputs), panels, tile))
+
+
+def _depthwise(
+    b: Builder, image: View, weight: View, bias: View | None, output: View, stride: list[int], dilation: list[int]
+) -> None:
+    filters = weights.rearranged(b, weight.select(1, 0).move(0, -1), torch.float32)
+    if filters.rank == 2:  # a 1d conv is a 2d conv of height one
+        image, output, filters = image.insert(1), output.insert(1), filters.insert(0)
+        stride, dilation = [1, *stride], [1, *dilation]
+    geometry = (stride[0], stride[1]), (dilation[0], dilation[1])
+    b.add(Depthwise(output, with_bias(b, bias, output.sizes), image, filters, *geometry))
+
+
+def _winograd_side(b: Builder, weight: View, output: View) -> int | None:
+    """The side of the output tile that costs least, or None if a direct conv does."""
+    values = weights.final_values(b, weight)
+    if values is None or b.dtype != torch.float32:
+        return None
+    batch, height, width, outputs = map(evaluate, output.sizes)
+    inputs = weight.sizes[1]
+
+    def cost(side: int | None) -> float:
+        points = (side + 2) ** 2 if side else 9
+        patches = batch * math.ceil(height / (side or 1)) * math.ceil(width / (side or 1))
+        transforms = _TRANSFORM_COST * patches * (inputs + outputs) if side else 0
+        return float(points * (inputs * outputs * math.hypot(patches, _WEIGHT_COST) + transforms))
+
+    best = min((None, 2, 4), key=cost)
+    return best if best and float(torch.linalg.vector_norm(values)) < _LARGEST_WINOGRAD_WEIGHT else None
+
+
+def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View, margins: Margins, side: int) -> None:
+    whole_patches = [
+        (before, after + round_up(size, side) - size)
+        for (before, after), size in zip(margins, output.sizes[1:3], strict=True)
+    ]
+    image = _padded_image(b, x, whole_patches)
+    magnitudes = b.temporary(image.sizes[:3], torch.float32)
+    b.add(Reduce(magnitudes, Computed(), (("sum", apply("abs", image)),), 3))
+
+    direct, tile = weights.packed(b, weight.move(1, -1), dtype=torch.float32)
+    points, (panel_count, _, width), inputs = (side + 2) ** 2, direct.sizes, weight.sizes[1]
+
+    def fill(panels: Tensor, filters: Tensor) -> None:
+        transform = torch.tensor(FILTER_TRANSFORMS[side], dtype=torch.float64, device="cpu")
+        transformed = torch.kron(transform, transform) @ filters.reshape(-1, 9).T.double()
+        weights.fill_panels(panels, transformed.view(points, *filters.shape[:2]))
+
+    key = ("winograd", weight, side)
+    if key not in b.shared.constants:
+        sizes = (points, panel_count, inputs, width)
+        b.shared.constants[key] = weights.derived(b, weight, sizes, torch.float32, fill, None)
+
+    block = _patches_per_block(output, side, points * (inputs + panel_count * width), weight)
+    # The spare line keeps the rows of a tile, and the points of a patch, out of each other's sets in the cache.
+    spare = b.machine.lanes
+    patches = b.temporary((block, points * inputs + spare), torch.float32).unflatten(1, points, inputs)
+    sums = b.temporary((points, panel_count * block * width + spare), torch.float32)
+    sums = sums.unflatten(1, panel_count, block * width).unflatten(2, block, width)
+    epilogue = with_bias(b, bias, output.sizes)
+    b.add(Winograd(output, epilogue, image, magnitudes, b.shared.constants[key], direct, patches, sums, tile))
+
+
+def _patches_per_block(output: View, side: int, floats_per_patch: int, weight: View) -> int:
+    """Each block reads all weights, so large weights call for large blocks."""
+    fitting = max(_BLOCK_FLOATS, 4 * weight.count) // floats_per_patch
+    most = max(fitting // ROWS, 4) * ROWS
+    if not is_static(*output.sizes):
+        return int(most)
+    patches = output.sizes[0] * math.ceil(output.sizes[1] / side) * math.ceil(output.sizes[2] / side)
+    return int(round_up(math.ceil(patches / math.ceil(patches / most)), ROWS))
+
+
+@lowers("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+def conv_transpose(b: Builder, x: View, weight: View, bias: View | None, *geometry: Any) -> View:
+    """The outputs at each offset within a stride come from a plain conv, with some of the taps in reverse."""
+    stride, padding, extra, groups, dilation = geometry
+    _require_shapes(b, x, weight, bias, groups)
+    b.require_equal(x.sizes[1], weight.sizes[0])
+    kernel, count = weight.sizes[2:], weight.rank - 2
+    stride, padding, extra = (per_dimension(given, count) for given in (stride, padding, extra))
+    b.require(per_dimension(dilation, count) == [1] * count, "it is dilated")
+    b.require(all(0 < step <= extent for step, extent in zip(stride, kernel, strict=True)), "its stride leaves gaps")
+    b.require(weights.is_weight(weight) and min(padding) >= 0, "its weight is not constant")
+    _require_finite(b, weight)
+    counts = [
+        (size - 1) * step + extent - 2 * crop + more
+        for size, step, extent, crop, more in zip(x.sizes[2:], stride, kernel, padding, extra, strict=True)
+    ]
+    b.require_sizes((x.sizes[0], weight.sizes[1] * groups, *counts), b.sizes)
+    margins: Margins = []
+    for size, total, step, extent, crop in zip(x.sizes[2:], counts, stride, kernel, padding, strict=True):
+        b.require_at_most(step, total)
+        margins.append(((extent - 1) // step, greatest((total - 1 + crop) // step + 1 - size, 0)))
+    image = _padded_image(b, x, margins)
+    output = b.temporary((b.sizes[0], *counts, b.sizes[1]), b.dtype)
+
+    for phase in product(*map(range, stride)):
+        source, target = image, output
+        filters = weight.unflatten(0, groups, weight.sizes[0] // groups).move(2, 1)
+        for axis, (offset, step) in enumerate(zip(phase, stride, strict=True)):
+            first_input, first_tap = divmod(offset + padding[axis], step)
+            taps = (kernel[axis] - first_tap + step - 1) // step
+            filters = filters.narrow(3 + axis, first_tap + (taps - 1) * step, taps, -step)
+            target = target.narrow(1 + axis, offset, (counts[axis] - offset + step - 1) // step, step)
+            source = source.narrow(1 + axis, margins[axis][0] + first_input - (taps - 1), 1)
+        ones = [1] * count
+        _direct(b, windows(source, target.sizes[1:-1], filters.sizes[3:], ones, ones), filters, bias, target)
+    return output.move(-1, 1)
+
+
+@lowers("convolution")
+def convolution(b: Builder, x: View, weight: View, bias: View | None, *geometry: Any) -> View:
+    stride, padding, dilation, is_transposed, extra, groups = geometry
+    if is_transposed:
+        return conv_transpose(b, x, weight, bias, stride, padding, extra, groups, dilation)
+    return conv(b, x, weight, bias, stride, padding, dilation, groups)

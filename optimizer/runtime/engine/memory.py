@@ -1,0 +1,55 @@
+"""The memory that kernels work in: blocks for constants, and an arena for each thread's temporaries."""
+
+import mmap
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from frostfold.common.sizes import MIB
+from frostfold.runtime.engine.plan.sizes import round_up
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 * MIB
+
+_arenas = threading.local()
+
+
+def allocate(size: int) -> Tensor:
+    """Bytes in huge pages where the system has them: those are quicker to fault in, and to stream through."""
+    if size < _HUGE_PAGE:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    block = torch.frombuffer(pages, dtype=torch.uint8)
+    start = -block.data_ptr() % _HUGE_PAGE
+    return block[start : start + size]
+
+
+def arena(size: int) -> int:
+    """The address of at least this many bytes. Regions never nest, so all that one thread calls share them."""
+    if getattr(_arenas, "size", -1) < size:
+        _arenas.block = allocate(size)
+        _arenas.size, _arenas.address = size, _arenas.block.data_ptr()
+    address: int = _arenas.address
+    return address
+
+
+def place(lifetimes: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
+    """Offsets for buffers of (first step, last step, bytes), in order of their first steps, and the bytes in all."""
+    offsets, total = [], 0
+    live: list[tuple[int, int, int]] = []
+    for first, last, size in lifetimes:
+        live = sorted(entry for entry in live if entry[2] >= first)
+        start, size = 0, round_up(size, ALIGNMENT)
+        for other_start, other_end, _ in live:
+            if start + size <= other_start:
+                break
+            start = other_end
+        live.append((start, start + size, last))
+        offsets.append(start)
+        total = max(total, start + size)
+    return offsets, total

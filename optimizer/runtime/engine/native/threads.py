@@ -1,0 +1,135 @@
+"""Runs a table of kernel calls on torch's own OpenMP threads. A second pool would fight those for the cores."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from frostfold.runtime.engine.native.compiler import compiler_for
+from frostfold.runtime.engine.native.language import (
+    INT,
+    INT32,
+    Operand,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    clock,
+    loop,
+    pause,
+    repeat_while,
+    when,
+)
+from frostfold.runtime.engine.native.machine import Machine
+
+# The context of one call is an array of integers. The barrier's counter has a cache line to itself.
+_TABLE, _STEPS, _CLOCK, _IS_PARALLEL, _THREAD_NUMBER, _THREAD_COUNT, _YIELD, _GAVE_UP = range(8)
+_ARRIVALS, _BASES = 16, 24
+#: A row of the table starts with the kernel's address and the row's length. Its arguments follow.
+ROW_HEADER = 2
+_SPINS_BEFORE_YIELDING = 2000
+
+_is_forked = False
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def usable_threads() -> int:
+    """GNU OpenMP hangs in a forked child, in torch's own ops too. So there, torch is held to one thread."""
+    if _is_forked and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
+    return torch.get_num_threads()
+
+
+@dataclass(frozen=True)
+class Team:
+    """The threads that run a kernel, as one of them sees it."""
+
+    context: Pointer
+    thread: Value
+    threads: Value
+
+    def base(self, index: Value) -> Value:
+        return self.context[index + _BASES]
+
+    def share(self, work: Operand) -> tuple[Value, Value]:
+        """The start and the end of this thread's part."""
+        return self.thread * work // self.threads, (self.thread + 1) * work // self.threads
+
+    def give_up(self) -> None:
+        """Has torch compute the whole region again. The kernel goes on, and must stay within its buffers."""
+        self.context[_GAVE_UP] = 1
+
+    def barrier(self) -> None:
+        """OpenMP's own makes a system call each time."""
+        with when(self.threads > 1):
+            arrivals = self.context + _ARRIVALS
+            everyone = (arrivals.increment_atomically() // self.threads + 1) * self.threads
+            spins = Variable(0)
+            for _ in repeat_while(lambda: arrivals.load_atomically() < everyone):
+                pause()
+                spins.value += 1
+                with when(spins.value > _SPINS_BEFORE_YIELDING):
+                    call(self.context[_YIELD])
+
+
+def _emit_driver(address: Value) -> None:
+    context = Pointer.at(address, INT)
+    thread, threads = Variable(0), Variable(1)
+    with when(context[_IS_PARALLEL] > 0):  # the team can be smaller than was asked for
+        thread.value = call(context[_THREAD_NUMBER], result=INT32).cast("zext", INT)
+        threads.value = call(context[_THREAD_COUNT], result=INT32).cast("zext", INT)
+    team, row = Team(context, thread.value, threads.value), Variable(context[_TABLE])
+
+    def stamp(position: Operand) -> None:
+        with when((context[_CLOCK] > 0) & team.thread.equals(0)):
+            Pointer.at(context[_CLOCK], INT)[position] = clock()
+
+    stamp(0)
+    for step in loop(0, context[_STEPS]):
+        header = Pointer.at(row.value, INT)
+        call(header[0], header + ROW_HEADER, context, team.thread, team.threads)
+        team.barrier()
+        stamp(step + 1)
+        row.value = (header + header[1]).address()
+
+
+class Launcher:
+    """Making one raises `OSError` or `AttributeError` if this build of torch has no OpenMP that we can use."""
+
+    def __init__(self, machine: Machine) -> None:
+        library: Any = ctypes.CDLL(torch._C.__file__)
+        self._parallel = library.GOMP_parallel
+        self._parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+        self._parallel.restype = None
+        services = (library.omp_get_thread_num, library.omp_get_num_threads, library.sched_yield)
+        addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in services]
+        self._constant_part = [*addresses, *[0] * (_BASES - _GAVE_UP)]
+        self._driver = compiler_for(machine).address_of("driver", 1, _emit_driver)
+        self._serial = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._driver)
+
+    def __call__(self, table: int, steps: int, bases: Sequence[int], threads: int, stamps: int = 0) -> bool:
+        """Returns whether no kernel gave up. ctypes releases the GIL. `stamps` gets the clock after each step."""
+        context = (ctypes.c_int64 * (_BASES + len(bases)))()
+        context[:] = [table, steps, stamps, threads > 1, *self._constant_part, *bases]
+        if threads > 1:
+            self._parallel(self._driver, context, threads, 0)
+        else:
+            self._serial(context)
+        return not context[_GAVE_UP]
+
+
+@cache
+def launcher_for(machine: Machine) -> Launcher:
+    return Launcher(machine)

@@ -1,0 +1,1 @@
+"""What kernels are described with: sizes, views of buffers, and elementwise expressions."""

@@ -1,0 +1,102 @@
+"""The engine as a provider."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from torch import Tensor
+from torch.fx import Node
+
+from frostfold.analysis import ops
+from frostfold.analysis.effects import volatile_values
+from frostfold.analysis.liveness import functional_twins
+from frostfold.graph.program import Program
+from frostfold.runtime.engine import memory
+from frostfold.runtime.engine.calls import NativeRegion
+from frostfold.runtime.engine.lowering.builder import Shared
+from frostfold.runtime.engine.native.machine import this_machine
+from frostfold.runtime.engine.native.threads import launcher_for
+from frostfold.runtime.engine.plan.sizes import round_up
+from frostfold.runtime.engine.plan.views import Constant
+from frostfold.runtime.engine.regions import LoweredRegion, Partitioner
+from frostfold.runtime.provider import Region
+
+
+class Engine:
+    """Takes every op that it has kernels for, and keeps a packed copy of each weight that those read."""
+
+    def __init__(self) -> None:
+        self.machine = this_machine()
+        self._launcher = launcher_for(self.machine)
+        self._lowered: dict[Node, LoweredRegion] = {}
+        self._constants: dict[Constant, Tensor] = {}
+        #: The tensor that each constant was filled from, so that regions that share one fill it once.
+        self._sources: dict[Constant, weakref.ref[Tensor]] = {}
+        self._restorable: dict[Node, Constant] = {}
+        #: Why each op that has kernels in principle was left to torch.
+        self.reasons: dict[Node, str] = {}
+
+    def claim(self, program: Program, free: Sequence[Node]) -> list[list[Node]]:
+        # After an op such as `t_`, a node's recorded sizes no longer hold.
+        if program.device != "cpu" or any(map(ops.changes_metadata, program.graph.nodes)):
+            return []
+        available = set(free)
+        for node, twin in functional_twins(program).items():
+            if node in available:
+                node.target = twin
+        fixed = program.tensors.keys() - volatile_values(program)
+        shared = Shared(self.machine, {} if program.weights_may_change else {n: program.tensors[n] for n in fixed})
+        partitioner = Partitioner(program, fixed, shared)
+        partitioner.run(available)
+        shared.final_weights = {}
+        self.reasons = partitioner.reasons
+        self._lowered = {region.nodes[0]: region for region in partitioner.regions}
+        return [region.nodes for region in partitioner.regions]
+
+    def _restoring(self, region: Region) -> dict[Node, Constant]:
+        constants = self._lowered[region.nodes[0]].schedule.constants
+        return {constant.weight: constant for constant in constants if constant.weight and constant.restore}
+
+    def packs(self, region: Region) -> list[Node]:
+        return list(self._restoring(region))
+
+    def unpack(self, weight: Node) -> Tensor:
+        constant = self._restorable[weight]
+        return _restored(constant, self._constants[constant])
+
+    def compile(self, region: Region, weights: Mapping[Node, Tensor]) -> NativeRegion:
+        lowered, restoring = self._lowered[region.nodes[0]], self._restoring(region)
+        self._fill([each for each in lowered.schedule.constants if self._is_stale(each, weights)], weights)
+        self._restorable |= restoring
+        constants = {constant: self._constants[constant] for constant in lowered.schedule.constants}
+        getters: dict[Node, Callable[[], Tensor]] = {
+            node: partial(_restored, restoring[node], constants[restoring[node]])
+            if node in restoring
+            else weights[node].detach
+            for node in region.weights
+        }
+        return NativeRegion(region, lowered, constants, getters, self._launcher)
+
+    def _is_stale(self, constant: Constant, weights: Mapping[Node, Tensor]) -> bool:
+        if constant not in self._constants:
+            return True
+        given = weights.get(constant.weight) if constant.weight else None
+        return given is not None and self._sources[constant]() is not given
+
+    def _fill(self, constants: list[Constant], weights: Mapping[Node, Tensor]) -> None:
+        """In one block and in the order of use, so that prefetching past a layer's weight fetches the next one's."""
+        sizes = [constant.count * constant.dtype.itemsize for constant in constants]
+        block, start = memory.allocate(sum(round_up(size, memory.ALIGNMENT) for size in sizes)), 0
+        for constant, size in zip(constants, sizes, strict=True):
+            self._constants[constant] = block[start : start + size].view(constant.dtype)
+            start += round_up(size, memory.ALIGNMENT)
+            if constant.weight is None:
+                constant.fill(self._constants[constant], None)
+            else:
+                constant.fill(self._constants[constant], weights[constant.weight])
+                self._sources[constant] = weakref.ref(weights[constant.weight])
+
+
+def _restored(constant: Constant, stored: Tensor) -> Tensor:
+    assert constant.restore is not None
+    return constant.restore(stored)

@@ -1,0 +1,119 @@
+"""A region's kernels, compiled, and the table of calls that runs them at one set of sizes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frostfold.runtime.engine import memory
+from frostfold.runtime.engine.kernels.elementwise import Elementwise
+from frostfold.runtime.engine.lowering.builder import Step
+from frostfold.runtime.engine.native.machine import Machine
+from frostfold.runtime.engine.native.threads import ROW_HEADER
+from frostfold.runtime.engine.plan.expressions import Literal, Lookup
+from frostfold.runtime.engine.plan.sizes import Size, evaluate, is_static
+from frostfold.runtime.engine.plan.views import Buffer, Constant, Temporary, View
+from frostfold.runtime.engine.templates import Address, Call, compiled, parts_of
+
+# A call's bases are zero, for constants, then the arena, then the tensors that it takes and returns.
+_ABSOLUTE, _ARENA, _FIRST_EXTERNAL = range(3)
+# Less work than this is done before a second thread would have started. A multiplication counts as 1/16 element.
+_LEAST_SHARED_WORK = 20_000
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: NDArray[np.int64]
+    arena_bytes: int
+    is_worth_sharing: bool
+
+    @cached_property
+    def address(self) -> int:
+        return int(self.rows.ctypes.data)
+
+
+class Schedule:
+    """`externals` are the buffers that each call supplies, in order."""
+
+    def __init__(
+        self, steps: Sequence[Step], externals: Sequence[Buffer], conditions: Sequence[Size], machine: Machine
+    ) -> None:
+        self.steps = [Step(step.kernel.simplified(), step.node) for step in steps]
+        self._bases = {buffer: position for position, buffer in enumerate(externals, _FIRST_EXTERNAL)}
+        self._lifetimes: dict[Buffer, tuple[int, int]] = {}
+        self._work: list[Size] = []
+        #: Sizes that must not be negative: for the lowerings to hold, and kernels to have work and stay in bounds.
+        self.bounds: set[Size] = set(conditions)
+        self.constants: dict[Constant, None] = {}
+        for position, step in enumerate(self.steps):
+            self._note(position, step)
+        self._machine = machine
+
+    def _note(self, position: int, step: Step) -> None:
+        kernel = step.kernel
+        is_fill = isinstance(kernel, Elementwise) and isinstance(kernel.epilogue, Literal)
+        for part in parts_of(kernel):
+            if isinstance(part, Lookup):
+                self._note_view(_last_row(part), is_fill)
+            elif isinstance(part, View):
+                self._note_view(part, is_fill)
+                if isinstance(part.buffer, Temporary):
+                    self._lifetimes[part.buffer] = (self._lifetimes.get(part.buffer, (position,))[0], position)
+                elif isinstance(part.buffer, Constant):
+                    self.constants[part.buffer] = None
+        self._work += [kernel.output.count * 16, kernel.flops]
+
+    def _note_view(self, view: View, may_be_empty: bool) -> None:
+        spare_sizes = view.sizes if may_be_empty else (size - 1 for size in view.sizes)
+        self.bounds.update((view.offset, view.buffer.count - 1 - view.last_offset, *spare_sizes, *view.strides))
+
+    @property
+    def is_dynamic(self) -> bool:
+        return not is_static(*self.bounds)
+
+    @property
+    def is_in_bounds(self) -> bool:
+        """As far as static sizes tell."""
+        return all(bound >= 0 for bound in self.bounds if is_static(bound))
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        """Reading this compiles the kernels."""
+        return [compiled(step.kernel, self._machine) for step in self.steps]
+
+    def table(self, symbols: Mapping[str, int], constants: Mapping[Constant, int]) -> Table | None:
+        """`constants` gives their addresses. None if a kernel would have no work, or leave its buffers."""
+        value_of = cache(lambda size: evaluate(size, symbols))
+        if any(value_of(bound) < 0 for bound in self.bounds):
+            return None
+        lifetimes = [
+            (*span, value_of(buffer.count) * buffer.dtype.itemsize) for buffer, span in self._lifetimes.items()
+        ]
+        offsets, arena_bytes = memory.place(lifetimes)
+        places: dict[Buffer, tuple[int, int]] = {buffer: (base, 0) for buffer, base in self._bases.items()}
+        places |= {buffer: (_ARENA, offset) for buffer, offset in zip(self._lifetimes, offsets, strict=True)}
+        places |= {buffer: (_ABSOLUTE, address) for buffer, address in constants.items()}
+
+        rows: list[int] = []
+        for call in self.calls:
+            slots: list[int] = []
+            for argument in call.arguments:
+                if isinstance(argument, Address):
+                    base, start = places[argument.buffer]
+                    slots += [base, start + value_of(argument.offset) * argument.buffer.dtype.itemsize]
+                else:
+                    slots.append(value_of(argument))
+            rows += [call.function, ROW_HEADER + len(slots), *slots]
+        work = math.fsum(map(value_of, self._work)) / 16
+        return Table(np.array(rows, dtype=np.int64), arena_bytes, work >= _LEAST_SHARED_WORK)
+
+
+def _last_row(lookup: Lookup) -> View:
+    last = lookup.rows - 1
+    shift = last * lookup.row_stride
+    if lookup.block_rows > 1:
+        shift = last // lookup.block_rows * lookup.block_stride + last % lookup.block_rows * lookup.row_stride
+    return lookup.first_row.restrided(lookup.first_row.sizes, lookup.first_row.strides, shift)

@@ -1,0 +1,73 @@
+"""The engine's verification, made where it runs: each region beside torch, on the program's own example."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frostfold.graph.dimensions import Dimensions
+from frostfold.graph.program import Program
+from frostfold.graph.sample_inputs import InputMaker
+from frostfold.runtime.engine.calls import NativeRegion
+
+# The relative L2 error that needs no explanation, in roundings of the coarsest dtype in the region.
+_PLAINLY_ROUNDING = {torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
+# Beyond that, the error may be this many times what a slight change to the weights and inputs does to torch's result.
+_NUDGE, _NOISE_FACTOR = 2.0**-21, 8
+
+
+class Disagreement(Exception):
+    """The message says which result differs, and by how much."""
+
+
+def example_calls(program: Program) -> Iterator[list[Any]]:
+    """The example and, if the program is dynamic, the same at other sizes."""
+    maker = InputMaker(program)
+    yield maker.typical(None)
+    usual = Dimensions(program).examples()
+    if usual and (sizes := maker.sizes_near({symbol: size + 1 for symbol, size in usual.items()})):
+        yield maker.resized(sizes)
+    elif usual:
+        yield maker.cases(None)[-1].inputs
+
+
+def compared(region: NativeRegion) -> Callable[..., Sequence[Any]]:
+    """Runs the region both ways, raises `Disagreement` if they differ, and returns torch's results."""
+    dtypes = {step.kernel.output.dtype for step in region.lowered.schedule.steps}
+    allowed = max(_PLAINLY_ROUNDING.get(dtype, 0.0) for dtype in (*dtypes, torch.float32))
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        expected, actual = region.in_torch()(*inputs), region.native(inputs)
+        errors = list(map(_error, expected, actual or expected))
+        if max(errors) > allowed:
+            nudged = region.in_torch(_nudged)(*(_nudged(x) if isinstance(x, Tensor) else x for x in inputs))
+            for node, error, noise in zip(region.region.outputs, errors, map(_error, expected, nudged), strict=True):
+                if error > max(allowed, _NOISE_FACTOR * noise) or error == math.inf:
+                    raise Disagreement(f"'{node.name}' is off by {error:.1e}")
+        return expected
+
+    return run
+
+
+def _nudged(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    step = max(_NUDGE, torch.finfo(tensor.dtype).eps)
+    return torch.empty_like(tensor).uniform_(1 - step, 1 + step).mul_(tensor)
+
+
+def _error(expected: Tensor, actual: Tensor) -> float:
+    """Relative, in L2. Infinite if NaNs or infinities are in other places."""
+    if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
+        return math.inf
+    if torch.equal(expected, actual):
+        return 0.0
+    expected, actual = expected.float(), actual.float()
+    is_ordinary = expected.abs() < 1e8  # a mask's fill value would hide every other error
+    if not torch.allclose(expected[~is_ordinary], actual[~is_ordinary], rtol=0.1, equal_nan=True):
+        return math.inf
+    expected, actual = expected.where(is_ordinary, 0), actual.where(is_ordinary, 0)
+    distance, length = (float(torch.linalg.vector_norm(x, dtype=torch.float64)) for x in (expected - actual, expected))
+    return distance / max(length, 1e-30) if math.isfinite(distance) else math.inf

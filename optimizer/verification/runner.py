@@ -15,7 +15,7 @@ from frostfold.graph.nodes import byte_size, placeholders, results, walk
 from frostfold.graph.program import Program, copy_module
 from frostfold.graph.scratch import PACKED_ALLOWANCE
 from frostfold.graph.tensors import clone_together
-from frostfold.runtime.module import LoadedProgram
+from frostfold.runtime.startup import start
 from frostfold.serialization.placement import inputs_on_own_device, on_own_device
 from frostfold.verification.judge import Call
 from frostfold.verification.loops import StepCounter, is_loop
@@ -89,12 +89,13 @@ class Runner:
             self._run = self._start()
 
     def _as_loaded(self) -> Callable[[list[Any]], list[Any]]:
+        """Unlike a loaded module, the executable does not copy its weights, so it writes the state that is watched."""
         is_large = sum(map(byte_size, self._program.tensors)) > PACKED_ALLOWANCE
-        module, calling = LoadedProgram(self._program.copy(), pack_per_call=is_large), self.calling
+        executable, calling = start(self._program, "auto", pack_per_call=is_large), self.calling
 
         def run(inputs: list[Any]) -> list[Any]:
             args, kwargs = calling.unflatten_inputs(inputs)
-            return calling.out_spec.flatten_up_to(module(*args, **kwargs))
+            return calling.out_spec.flatten_up_to(executable(args, kwargs))
 
         return run
 

@@ -25,6 +25,7 @@ BODIES = {
     "product with a weight": lambda m, x: (x + 1) * m.k,
     "sigmoid of a temporary": lambda m, x: (x + 1).sigmoid(),
     "silu": lambda m, x: x * x.sigmoid(),
+    "hard swish that overflows uint8": lambda m, x: (y := x * 40) * F.relu6(y + 3) / 6,
     "rms norm": lambda m, x: x * (x.pow(2).mean(-1, keepdim=True) + 0.5).rsqrt() * m.k,
     "layer norm": lambda m, x: F.layer_norm(x, [4]) * m.k + m.k,
     "batch norm": lambda m, x: m.conv(m.norm(x).relu()),

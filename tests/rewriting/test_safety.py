@@ -56,6 +56,8 @@ def test_input_that_requires_grad():
         lambda y: y % 1,
         lambda y: torch.div(y, 1, rounding_mode="trunc"),
         lambda y: torch.bucketize(y, torch.arange(70.0), right=True),
+        lambda y: torch.isin(y, torch.arange(70.0)),
+        lambda y: torch.copysign(torch.ones(()), y - 7),
     ],
 )
 def test_nothing_is_rounded_differently_before_a_step(step):

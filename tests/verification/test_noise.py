@@ -158,3 +158,7 @@ def test_seeded_faults_are_caught(name, dtype):
 @pytest.mark.parametrize("name", ["state", "uint8 image", "dynamic int8", "experts", "near a pole", "dead units"])
 def test_right_optimizations_of_touchy_models_raise_no_alarm(name, dtype):
     assert try_right(subjects.TOUCHY[name], dtype, "portable") is None
+
+
+def test_state_is_followed_as_load_runs_the_program():
+    assert try_right(subjects.TOUCHY["state"], torch.float32, "cpu") is None

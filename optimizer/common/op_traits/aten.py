@@ -96,7 +96,8 @@ ATEN = OpTable(
         ),
         Trait.STEP: (
             "floor ceil round trunc fix frac sign sgn signbit heaviside floor_divide remainder fmod threshold "
-            "hardshrink bucketize searchsorted histc histogram nonzero count_nonzero any all "
+            "hardshrink bucketize searchsorted histc histogram histogramdd nonzero nonzero_static argwhere "
+            "count_nonzero is_nonzero any all isin equal copysign unique_consecutive unique_dim _unique _unique2 mode "
             "logical_not logical_and logical_or logical_xor "
             "quantize_per_tensor quantize_per_channel fake_quantize_per_tensor_affine fake_quantize_per_channel_affine"
         ),

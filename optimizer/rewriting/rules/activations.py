@@ -7,11 +7,12 @@ from torch.fx import Node
 
 from frostfold.analysis.dtypes import Certainty
 from frostfold.graph.nodes import arguments, aten, dtype, is_tensor, operand, shape
+from frostfold.report.advice import CAST_THE_INPUT
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import read_layer
 from frostfold.rewriting.matchers.polynomial import Polynomial, expand, factors_of, is_close, product
 from frostfold.rewriting.rewriter import Rewriter
-from frostfold.rewriting.rule import Replacement, rule
+from frostfold.rewriting.rule import Refusal, Replacement, rule
 
 _ROOTS = (aten.mul, aten.div, aten.add)
 _TANH_GAIN = math.sqrt(2 / math.pi)
@@ -49,9 +50,8 @@ def _gated(g: Rewriter, node: Node) -> list[tuple[Polynomial, Node, Node]]:
 
 
 def _activation(g: Rewriter, op: Any, x: Node, **options: str) -> Node:
-    """A formula makes floats of integers, on which the single op raises."""
     if g.sure_dtypes.certainty(x) is Certainty.UNKNOWN:
-        x = g.call(aten.mul.Tensor, x, 1.0)
+        raise Refusal("the formula also takes integers, and the single op does not", CAST_THE_INPUT)
     return g.call(op, x, **options)
 
 

@@ -177,19 +177,23 @@ def restore_nans(g: Rewriter, result: Node, queries: Node, keys: Node, values: N
     """The result of the fused op without a mask, with the NaNs that it gives when it has one."""
     is_short = not is_static(shape(keys)[-2:-1]) or shape(keys)[-2] < _KEYS_THAT_SHOW_A_NAN
     if is_short and not is_finite_with(g, queries, values):
-        result = _add_nans(g, result, _nans_along(g, queries, [-1]))
+        result = _add_nans(g, result, _nans_along(g, queries, [-1], is_causal))
     if (is_short or is_causal) and not is_finite_with(g, keys, values):
         if shape(keys)[:-2] != shape(result)[:-2]:
             raise Refusal("a NaN among the keys would reach fewer outputs", "Pass is_causal, or no mask, in the model.")
         # `is_causal` skips the later keys. Otherwise a NaN is lost only if every key has one, so one key tells.
         telling = keys if is_causal else g.call(aten.slice.Tensor, keys, -2, 0, 1)
-        result = _add_nans(g, result, _nans_along(g, telling, [-2, -1]))
+        result = _add_nans(g, result, _nans_along(g, telling, [-2, -1], is_causal))
     return result
 
 
-def _nans_along(g: Rewriter, node: Node, dims: list[int]) -> Node:
-    """NaN where these dimensions hold one, and zero elsewhere. A plain sum could overflow."""
-    return g.call(aten.sum.dim_IntList, g.call(aten.clamp.default, node, 0, 0), dims, True)
+def _nans_along(g: Rewriter, node: Node, dims: list[int], was_masked: bool) -> Node:
+    """NaN where these dimensions hold one, and zero elsewhere. A plain sum could overflow.
+
+    An infinite score plus a mask's -inf was a NaN, so where there was a mask an infinity counts as one.
+    """
+    zeros = g.call(aten.mul.Tensor, node, 0) if was_masked else g.call(aten.clamp.default, node, 0, 0)
+    return g.call(aten.sum.dim_IntList, zeros, dims, True)
 
 
 def _add_nans(g: Rewriter, result: Node, nans: Node) -> Node:

@@ -188,6 +188,15 @@ def test_each_nan_reaches_just_the_outputs_that_it_did(form, length):
     assert ATTENTION in ops(optimized(Model(FORMS[form]), q, k, v, mask, calls=calls))
 
 
+def test_the_nan_of_an_infinite_key_under_a_causal_mask_is_not_lost():
+    model, (q, k, v) = Model(FORMS["causal given"]), heads()
+    result = frostfold.optimize(export(model, q, k, v, None), verify=False)
+    q, k[..., -1, 0] = q.abs(), torch.inf
+    assert result.report.rule_counts["attention-mask"] == 1
+    assert model(q, k, v, None).isnan().all()
+    assert result.program.module()(q, k, v, None).isnan().all()
+
+
 def test_a_nan_that_arises_in_the_keys_alone_stays_hidden():
     def body(m, x, padding):
         q, k, v = m.project(x).chunk(3, -1)

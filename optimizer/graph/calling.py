@@ -1,27 +1,20 @@
 """A program's calling convention: flattens a call's arguments and refuses those that it was not exported for."""
 
-import math
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils._pytree import TreeSpec, tree_unflatten
+from torch.utils._pytree import tree_unflatten
 
 from frostfold.common.errors import InputRejected, first_line
 from frostfold.graph import pytrees
 from frostfold.graph.dimensions import Dimensions
+from frostfold.graph.guards import Guards
 from frostfold.graph.nodes import fake
 from frostfold.graph.program import Program
 
 _MOST_REMEMBERED = 4096
-
-
-@cache
-def _guard_names() -> dict[str, Any]:
-    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP  # here, since it is slow and few programs need it
-
-    return {**SYMPY_INTERP, "math": math, "inf": math.inf, "torch": torch}
 
 
 class CallingConvention:
@@ -29,7 +22,8 @@ class CallingConvention:
 
     def __init__(self, program: Program) -> None:
         self._interface = interface = program.interface
-        self._dimensions = Dimensions(program)
+        self._dimensions = dimensions = Dimensions(program)
+        self._places = [*dimensions.dynamic, *(place for place in dimensions.places if isinstance(place.size, int))]
         self._expected = [(node.name, fake(node)) for node in program.user_inputs]
         self._in_spec = pytrees.decode(interface.in_spec)
         self.out_spec = pytrees.decode(interface.out_spec)
@@ -37,13 +31,7 @@ class CallingConvention:
         names = interface.argument_names or [f"arg_{index}" for index in range(positional.num_children)]
         self.positional_names = names[: positional.num_children]
         specs = (*positional.children(), *by_keyword.children())
-        #: Each argument's structure, or None for one that is a single value.
-        self._arguments: dict[str, TreeSpec | None] = {
-            name: None if spec.is_leaf() else spec
-            for name, spec in zip([*self.positional_names, *by_keyword.context], specs, strict=True)
-        }
-        # Guards from a file have been screened: they are arithmetic on the inputs' sizes.
-        self._guards = [(guard, compile(guard, "<guard>", "eval")) for guard in interface.guards]
+        self._arguments = dict(zip([*self.positional_names, *by_keyword.context], specs, strict=True))
         self._guards_read_strides = any("stride" in guard or "offset" in guard for guard in interface.guards)
         self._accepted: set[Hashable] = set()
 
@@ -55,7 +43,7 @@ class CallingConvention:
         flat = []
         for name, spec in self._arguments.items():
             try:
-                flat += [given[name]] if spec is None else spec.flatten_up_to(given[name])
+                flat += pytrees.flatten(spec, given[name])
             except ValueError as error:
                 raise InputRejected(f"{name} is not nested as it was for export: {error}") from error
         return flat
@@ -77,7 +65,8 @@ class CallingConvention:
         if key in self._accepted:
             return
         self._check_values(flat)
-        self._check_guards(flat)
+        if self._interface.guards:
+            self._guards.check(flat)
         if len(self._accepted) < _MOST_REMEMBERED and not self._guards_read_strides:
             self._accepted.add(key)
 
@@ -102,26 +91,15 @@ class CallingConvention:
             elif isinstance(value, torch.Tensor) or (value != expected and repr(value) != repr(expected)):
                 raise InputRejected(f"{name} was fixed at {expected!r} by the export.")
         values: dict[Any, int] = {}
-        dimensions = self._dimensions
-        for place in (*dimensions.dynamic, *(place for place in dimensions.places if isinstance(place.size, int))):
+        # Most sizes of a cache are one and the same, and sympy is slow.
+        bound: dict[Any, int] = {}
+        for place in self._places:
             actual = flat[place.position] if place.axis is None else flat[place.position].shape[place.axis]
-            dimensions.bind(place.size, actual, values, place.name)
+            if bound.get(place.size) != actual:
+                self._dimensions.bind(place.size, actual, values, place.name)
+                bound[place.size] = actual
 
-    def _check_guards(self, flat: Sequence[Any]) -> None:
-        if not self._guards:
-            return
-        args, kwargs = self.unflatten_inputs(flat)
-        scope = dict(zip(self.positional_names, args, strict=True), **kwargs)
-        # Guards know the members of *args and **kwargs by index and key, where the signature has a name for each.
-        for name, value in zip(self.positional_names, args, strict=True):
-            group, _, index = name.rpartition("_")
-            if index.isdigit() and group not in self._arguments:
-                scope.setdefault(group, {})[int(index)] = value
-        scope = {"flat_args": flat, "args": args, "kwargs": kwargs} | scope
-        for text, guard in self._guards:
-            try:
-                holds = eval(guard, _guard_names() | {"L": scope})
-            except (LookupError, AttributeError, NameError, ZeroDivisionError) as error:
-                raise InputRejected(f"The guard {text} cannot be evaluated: {error!r}") from error
-            if not holds:
-                raise InputRejected(f"Guard failed: {text}")
+    @cached_property
+    def _guards(self) -> Guards:
+        names = [name for name, _ in self._expected]
+        return Guards(self._interface, self._arguments, self.positional_names, names)

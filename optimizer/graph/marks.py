@@ -42,8 +42,6 @@ class Mark(Generic[Value]):
 
 #: On a node that is not on its program's device: the device that it is on.
 DEVICE_OVERRIDE: Mark[str] = Mark(DEVICE_KEY, is_stored=True)
-#: On an `aten.linear`: the packed kernel that measured fastest for it.
-PACKED_KERNEL: Mark[str] = Mark("frostfold_kernel", is_stored=True)
 #: On a layer that may get a low-precision kernel at load. For int8, it holds the levels of the input.
 LOW_PRECISION: Mark[dict[str, Any]] = Mark("frostfold_precision", is_stored=True)
 #: On a copy that stays even where the recorded strides say that it does nothing.

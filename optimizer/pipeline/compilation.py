@@ -47,7 +47,9 @@ class Compilation:
     def rewriter(self) -> Rewriter:
         """It owns the analyses of the graph, and keeps them current for the edits that go through it."""
         if self._rewriter is None:
-            self._rewriter = Rewriter(self.program, self.journal, self.evaluator, self.byte_limit, self.options.exact)
+            self._rewriter = Rewriter(
+                self.program, self.journal, self.evaluator, self.byte_limit, self.options.exact, self.target.device
+            )
         return self._rewriter
 
     def forget_analyses(self) -> None:

@@ -13,6 +13,8 @@ from frostfold.serialization.reader import read
 
 
 class Sink(Protocol):
+    """The destination of a plan: memory, a trial run or a file."""
+
     def materialize(self, plan: Plan) -> Program:
         """Evaluate the plan, and return the program to verify. A later call replaces the work of an earlier one."""
 

@@ -19,6 +19,7 @@ from frostfold.graph.cases import Case
 from frostfold.graph.devices import full_precision
 from frostfold.graph.nodes import arguments
 from frostfold.graph.program import Program
+from frostfold.graph.random_state import seeded
 from frostfold.graph.scratch import Scratch
 from frostfold.graph.tensors import clone_together
 from frostfold.runtime.codegen import compile_graph
@@ -56,9 +57,9 @@ class InstrumentedProgram:
     def __call__(self, case: Case, stand_ins: Mapping[str, StandIn]) -> list[Tensor]:
         """The tensors that it returns. Every call starts from the same state and the same random seed."""
         self._stand_ins = stand_ins
+        cpu = torch.device("cpu")
         inputs = [value.clone() if isinstance(value, Tensor) else value for value in case.inputs]
-        with torch.random.fork_rng(devices=[]), full_precision(torch.device("cpu")):
-            torch.default_generator.manual_seed(0)
+        with seeded(cpu, 0), full_precision(cpu):
             try:
                 outputs = self._bind(self._values | self._other_values() | clone_together(self._state))(*inputs)
             except (RuntimeError, IndexError) as error:

@@ -16,11 +16,11 @@ from frostfold.graph.cases import Case
 from frostfold.graph.devices import is_available
 from frostfold.graph.nodes import walk
 from frostfold.graph.program import Program
+from frostfold.graph.random_state import can_be_seeded
 from frostfold.graph.sample_inputs import InputMaker
 from frostfold.graph.tensors import share_storage
 from frostfold.report.records import Verification
 from frostfold.runtime.groups import kind_of_group
-from frostfold.runtime.onednn.marked_layers import marked_layers, unmarked
 from frostfold.verification.budget_judge import BudgetJudge
 from frostfold.verification.judge import Call, Judge
 from frostfold.verification.observations import Mismatch, Observation, Role
@@ -51,8 +51,7 @@ def check(
     reference_device = device if is_random else _device_for(original)
     judge: Judge
     if budget is None:
-        # Layers that an earlier run lowered are compared as the file states them.
-        candidate = unmarked(candidate) if marked_layers(candidate) else candidate
+        candidate = _without_precision_marks(candidate)
         judge = RoundingJudge(original, candidate, reference_device, exact=exact)
     else:
         judge = BudgetJudge(original, budget, has_given_inputs=inputs is not None)
@@ -118,17 +117,24 @@ class _Comparison:
 
 
 def _device_for(program: Program) -> str:
-    """The runner seeds and restores random numbers only on the CPU and on CUDA."""
-    return program.device if program.device.startswith("cuda") and is_available(program.device) else "cpu"
+    is_usable = can_be_seeded(torch.device(program.device)) and is_available(program.device)
+    return program.device if is_usable else "cpu"
+
+
+def _without_precision_marks(program: Program) -> Program:
+    """So that layers which an earlier run lowered compute just what the file states, even as loaded."""
+    if not any(map(marks.LOW_PRECISION.is_on, program.graph.nodes)):
+        return program
+    copy = program.copy()
+    for node in copy.graph.nodes:
+        marks.LOW_PRECISION.remove(node)
+    return copy
 
 
 def _runners_of(candidate: Program, device: str) -> list[Runner]:
     """As stock torch runs it, and also as `frostfold.load` does if that may choose other kernels."""
     runners = [Runner(candidate, device)]
-    has_own_kernels = any(
-        kind_of_group(node) or marks.PACKED_KERNEL.is_on(node) or marks.LOW_PRECISION.is_on(node)
-        for node in candidate.graph.nodes
-    )
+    has_own_kernels = any(kind_of_group(node) or marks.LOW_PRECISION.is_on(node) for node in candidate.graph.nodes)
     if has_own_kernels or candidate.provenance.target != "portable":
         try:
             runners.append(Runner(candidate, device, as_loaded=True))

@@ -6,7 +6,7 @@ from frostfold.graph.nodes import operand, subgraph, walk
 
 
 class EndlessLoop(Exception):
-    pass
+    """The loops of one call have taken more steps than they were allowed."""
 
 
 def is_loop(node: Node) -> bool:

@@ -13,6 +13,7 @@ from frostfold.graph.calling import CallingConvention
 from frostfold.graph.devices import full_precision
 from frostfold.graph.nodes import byte_size, placeholders, results, walk
 from frostfold.graph.program import Program, copy_module
+from frostfold.graph.random_state import seeded
 from frostfold.graph.scratch import PACKED_ALLOWANCE
 from frostfold.graph.tensors import clone_together
 from frostfold.runtime.startup import start
@@ -65,10 +66,7 @@ class Runner:
         tensors = clone_together({index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)})
         inputs = inputs_on_own_device(self._placed, [tensors.get(index, value) for index, value in enumerate(inputs)])
         device = torch.device(self._placed.device)
-        gpus = [device.index or 0] if device.type == "cuda" else []
-        with torch.random.fork_rng(devices=gpus), full_precision(device):
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-                generator.manual_seed(call.seed)
+        with seeded(device, call.seed), full_precision(device):
             outputs = self._run(inputs)
         names = [node.name for node in self._program.user_inputs]
         return (

@@ -25,6 +25,8 @@ _JOINS = ops.named("add mul cat")
 
 
 class Half(Format):
+    """A float of 16 bits. Each layer casts its input down and its result up, and its rules then cancel the casts."""
+
     def __init__(self, name: str, half: torch.dtype, trial: Trial | None = None) -> None:
         self.name, self.trial, self.rules = name, trial, (cancel_casts, widen_later)
         self._dtype = half

@@ -28,6 +28,8 @@ _COLD_BYTES, _MOST_COPIES = 48 * MIB, 48
 
 
 class Fp32Trial:
+    """The baseline, against which the error and the time of every format are measured."""
+
     least_saving = 0.0
 
     def function(
@@ -42,6 +44,8 @@ class Fp32Trial:
 
 
 class Bf16Trial:
+    """Without bf16 instructions only the weight is rounded, and there is no time to measure."""
+
     least_saving = 0.0
 
     def function(
@@ -64,6 +68,8 @@ class Bf16Trial:
 
 
 class Int8Trial:
+    """Its error is the largest, so `auto` takes it only where it saves a tenth of the time."""
+
     least_saving = 0.1
 
     def function(

@@ -57,8 +57,7 @@ def share_heads(g: Rewriter, node: Node) -> Replacement:
         return None
     if any(shape(given[name])[:-2] != shape(given["key"])[:-2] for name in ("query", "value")):
         return None
-    runs_on_gpu = g.program.device != "cpu" or g.program.provenance.target == "cuda"
-    if runs_on_gpu and dtype(node).itemsize >= 4:
+    if not g.runs_on_cpu and dtype(node).itemsize >= 4:
         raise Refusal("on a GPU, only half precision has a fused kernel for shared heads", NO_GAIN)
     return g.call_by_name(node.target, given | {"key": keys, "value": values, "enable_gqa": True})
 

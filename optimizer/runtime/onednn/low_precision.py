@@ -87,6 +87,8 @@ def int8(weight: Tensor, scales: Tensor, levels: Levels, shapes: Shapes) -> Kern
 
 
 class Int8:
+    """A layer with a packed int8 weight, which quantizes its fp32 input on each call."""
+
     def __init__(self, weight: Tensor, scales: Tensor, levels: Levels, shapes: Shapes) -> None:
         self._weight, self._scales, self._levels, self._shapes = weight, scales, levels, shapes
         self._rounder = torch.tensor(_ROUNDER + levels.zero, dtype=torch.float32)
@@ -124,7 +126,7 @@ class Int8:
 
     def per_tensor(self, x: Tensor, _: Any, bias: Tensor, *rest: Any) -> Tensor:
         """Takes the finest step that covers the input. Within the calibrated range it is at most `levels.step`."""
-        levels, epilogue = self._levels, rest[-3:]
+        levels, epilogue = self._levels, rest[-len(PLAIN) :]
         if x.dtype != torch.float32 or not x.numel():
             return self._unquantized(x, bias, epilogue)
         low, high = (x.permute(0, 2, 3, 1) if self._geometry else x).aminmax()

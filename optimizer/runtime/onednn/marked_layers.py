@@ -32,7 +32,7 @@ from frostfold.graph.nodes import (
 from frostfold.graph.program import Program
 from frostfold.runtime.codegen import run_in_torch
 from frostfold.runtime.onednn import low_precision
-from frostfold.runtime.onednn.epilogues import activation_of
+from frostfold.runtime.onednn.epilogues import activation_of, takes_binary, with_activation, with_binary
 from frostfold.runtime.onednn.kernels import PLAIN, mkldnn, pack_conv, pack_linear
 from frostfold.runtime.onednn.low_precision import Kernel, Shapes
 from frostfold.runtime.provider import Compiled, Region
@@ -45,14 +45,6 @@ _ROWS_BOUND_BY_MEMORY = 8
 
 def marked_layers(program: Program) -> list[Node]:
     return [node for node in program.graph.nodes if node.target in _LAYERS and marks.LOW_PRECISION.is_on(node)]
-
-
-def unmarked(program: Program) -> Program:
-    """A copy whose layers compute just what the file says."""
-    copy = program.copy()
-    for node in marked_layers(copy):
-        marks.LOW_PRECISION.remove(node)
-    return copy
 
 
 class OneDnn:
@@ -173,9 +165,9 @@ def _fuse_activation(kernel: Node, free: Collection[Node]) -> None:
     reader = _only_reader(kernel)
     while reader and packet(reader) in ops.PERMUTES | ops.RESHAPES:
         reader = _only_reader(reader)
-    activation = reader in free and activation_of(reader)
-    if activation:
-        kernel.args = (*kernel.args[:-3], *activation)
+    activation = activation_of(reader) if reader in free else None
+    if activation and (fused := with_activation(kernel, activation)):
+        kernel.args = fused
         reader.replace_all_uses_with(operand(reader))
         kernel.graph.erase_node(reader)
 
@@ -183,7 +175,7 @@ def _fuse_activation(kernel: Node, free: Collection[Node]) -> None:
 def _fuse_residual(conv: Node, position: dict[Node, int]) -> None:
     """Only where the sum directly follows the conv, so that nothing moves past a write."""
     add = _only_reader(conv)
-    if add is not conv.next or add.target not in (aten.add.Tensor, aten.add_.Tensor) or conv.args[-3] != "none":
+    if add is not conv.next or add.target not in (aten.add.Tensor, aten.add_.Tensor) or not takes_binary(conv):
         return
     others = [value for value in add.all_input_nodes if value is not conv]
     if add.kwargs or len(add.args) != 2 or len(others) != 1 or not is_tensor(other := others[0]):
@@ -192,8 +184,7 @@ def _fuse_residual(conv: Node, position: dict[Node, int]) -> None:
         return
     if add.target is aten.add_.Tensor and operand(add) is other and not can_overwrite(add, other, position):
         return
-    source, *rest = conv.args[:-3]
+    conv.args = with_binary(conv, "add", other)
     conv.target = mkldnn._convolution_pointwise.binary
-    conv.args = (source, other, *rest, "add", None, None, [None], None)
     add.replace_all_uses_with(conv)
     conv.graph.erase_node(add)

@@ -17,10 +17,11 @@ from frostfold.rewriting.rule import Replacement, rule
 from frostfold.rewriting.rules.views import is_reshape, permutation
 from frostfold.runtime.onednn.epilogues import (
     ACTIVATIONS,
-    CONVS,
     KERNELS,
     activation_of,
+    takes_binary,
     with_activation,
+    with_binary,
 )
 
 NAME = "cpu-epilogue"
@@ -68,20 +69,17 @@ def fuse_binary(g: Rewriter, node: Node) -> Replacement:
         return None
     for own, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
         found = _kernel_behind(g, own)
-        if found is None or found[0].args[-3] != "none" or not hasattr(packet(found[0]), "binary"):
-            continue
-        if (shape(other), dtype(other)) != (shape(own), dtype(own)) or not has_same_layout(fake(own), fake(other)):
-            continue
-        if other not in g.sure_dtypes or found[0].target is not packet(found[0]).default:
+        if found is None or other not in g.sure_dtypes:
             continue
         kernel, views = found
+        if (shape(other), dtype(other)) != (shape(own), dtype(own)) or not has_same_layout(fake(own), fake(other)):
+            continue
+        if not takes_binary(kernel):
+            continue
         for view in views:
             other = _undoing(g, view)(other)
-        source, *rest = kernel.args[:-3]
-        tail = (None, None, [None], None) if packet(kernel) in CONVS else ()
-        return _viewed_again(
-            g, g.call(packet(kernel).binary, source, other, *rest, _BINARIES[g.op(node)], *tail), views
-        )
+        fused = g.call(packet(kernel).binary, *with_binary(kernel, _BINARIES[g.op(node)], other))
+        return _viewed_again(g, fused, views)
     return None
 
 

@@ -14,6 +14,13 @@ from sample_models import build
 
 Run = Callable[[], Any]
 NINE = "minilm bert-base distilgpt2 t5-encoder smollm2 dinov2-small wav2vec2 resnet-50 mobilenet-v2".split()
+#: Lists of models that a benchmark takes by name.
+SUITES = {
+    "main": [*NINE, "resnet-18"],
+    "batch": [f"{name},batch=8" for name in (*NINE, "resnet-18")],
+    "dynamic": [f"minilm-dynamic,batch={batch},length={length}" for batch, length in ((1, 9), (2, 70), (8, 512))],
+    "others": "seeded-unet efficientnet swin whisper-encoder detr convnext regnet segformer mobilevit vit-base".split(),
+}
 
 
 class Flat(torch.nn.Module):
@@ -46,29 +53,29 @@ class Entry:
     def onnx(self) -> Path:
         path = self._stem.with_suffix(".onnx")
         if not path.exists():
-            torch.onnx.export(torch.export.load(self.exported), f=path, verbose=False)
+            torch.onnx.export(self.sample.export(), f=path, verbose=False)
         return path
 
     def _optimized(self, target: str) -> Path:
         path = self._stem.with_suffix(f".{target}.pt2")
-        frostfold.optimize(self.exported, path, target=target, weights="embedded")
+        frostfold.optimize(self.exported, path, target=target, weights="embedded", verify=False)
         return path
 
     @cached_property
-    def for_cpu(self) -> Path:
-        return self._optimized("cpu")
+    def by_default(self) -> Path:
+        return self._optimized("portable")
 
     def original(self) -> Run:
         return partial(torch.export.load(self.exported).module(), **self.inputs)
 
     def portable(self) -> Run:
-        return partial(torch.export.load(self._optimized("portable")).module(), **self.inputs)
+        return partial(torch.export.load(self.by_default).module(), **self.inputs)
 
     def cpu_stock(self) -> Run:
-        return partial(torch.export.load(self.for_cpu).module(), **self.inputs)
+        return partial(torch.export.load(self._optimized("cpu")).module(), **self.inputs)
 
-    def cpu_load(self) -> Run:
-        return partial(frostfold.load(self.for_cpu), **self.inputs)
+    def engine(self) -> Run:
+        return partial(frostfold.load(self.by_default), **self.inputs)
 
     def jit(self) -> Run:
         inputs = tuple(self.inputs.values())
@@ -119,9 +126,9 @@ def openvino_on(path: Path, precision: str) -> Callable[[dict[str, Any]], Any]:
 
 LABELS = {
     "original": "original",
-    "portable": "frostfold portable",
-    "cpu_stock": "frostfold cpu, stock load",
-    "cpu_load": "frostfold cpu",
+    "engine": "frostfold.load",
+    "portable": "default file in stock torch",
+    "cpu_stock": "--target cpu in stock torch",
     "jit": "jit optimize_for_inference",
     "inductor": "Inductor freezing",
     "onnxruntime": "ONNX Runtime",

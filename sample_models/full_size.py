@@ -63,6 +63,31 @@ class Bottleneck(nn.Module):
         return torch.relu(self.path(x) + self.shortcut(x))
 
 
+class UNet(nn.Module):
+    """One level, with the coarser ones inside it."""
+
+    def __init__(self, inputs: int, width: int, levels: int) -> None:
+        super().__init__()
+        self.down = _two_convs(inputs, width)
+        coarser = UNet(width, 2 * width, levels - 1) if levels > 1 else _two_convs(width, 2 * width)
+        self.inner = nn.Sequential(nn.MaxPool2d(2), coarser, nn.ConvTranspose2d(2 * width, width, 2, 2))
+        self.up = _two_convs(2 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skip = self.down(x)
+        result: Tensor = self.up(torch.cat([skip, self.inner(skip)], 1))
+        return result
+
+
+def _two_convs(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(_conv(inputs, outputs, 3), nn.ReLU(), _conv(outputs, outputs, 3), nn.ReLU())
+
+
+def unet(batch: int = 1) -> Sample:
+    model = nn.Sequential(UNet(3, 32, levels=4), nn.Conv2d(32, 2, 1))
+    return Sample(randomize_norms(model), {"input": torch.randn(batch, 3, 256, 256)})
+
+
 def bert(batch: int = 1, length: int = 128) -> Sample:
     model = nn.Sequential(nn.Embedding(30522, 768), nn.LayerNorm(768), *(EncoderBlock(768) for _ in range(12)))
     return Sample(randomize_norms(model), {"input": torch.randint(30522, (batch, length))})
@@ -95,5 +120,6 @@ FULL_SIZE: dict[str, Builder] = {
     "seeded-bert": bert,
     "seeded-decoder": decoder,
     "seeded-resnet": resnet,
+    "seeded-unet": unet,
     "seeded-dora": dora,
 }

@@ -1,7 +1,7 @@
 """What every sample model provides."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,10 +15,13 @@ class Sample:
 
     module: nn.Module
     inputs: dict[str, Any]
-    dynamic_shapes: dict[str, Any] | None = field(default=None)
+    dynamic_shapes: dict[str, Any] | None = None
+    #: What a dynamic model is exported with, if not `inputs`.
+    example: dict[str, Any] | None = None
 
     def export(self) -> ExportedProgram:
-        return torch.export.export(self.module.eval(), (), self.inputs, dynamic_shapes=self.dynamic_shapes)
+        example = self.example or self.inputs
+        return torch.export.export(self.module.eval(), (), example, dynamic_shapes=self.dynamic_shapes)
 
 
 Builder = Callable[..., Sample]

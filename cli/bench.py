@@ -1,8 +1,7 @@
 """`frostfold bench`"""
 
-from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from rich.table import Table
 from typer import Argument, Option
@@ -10,16 +9,17 @@ from typer import Argument, Option
 import frostfold
 from frostfold_cli import flags
 from frostfold_cli.terminal import plain, running, show, show_json, table
-
-_MOST_OPS = 15
+from frostfold_cli.views.profile import breakdown
 
 
 def bench(
     models: Annotated[list[Path], Argument(metavar="A.pt2 [B.pt2 ...]", show_default=False)],
     inputs: flags.Inputs = None,
+    engine: Annotated[str, Option(metavar="auto|torch", help="torch runs torch's own ops, one by one.")] = "auto",
     seconds: Annotated[float, Option(min=0, help="How long to time each program.")] = 3.0,
     threads: Annotated[int | None, Option(min=1, help="[default: torch's own]")] = None,
     per_op: Annotated[bool, Option("--per-op", help="Also show where the time goes.")] = False,
+    everything: Annotated[bool, Option("--all", help="With --per-op, list each kernel by itself.")] = False,
     imports: flags.Imports = None,
     trust_pickle: flags.TrustPickle = False,
     as_json: flags.Json = False,
@@ -36,6 +36,7 @@ def bench(
         result = frostfold.bench(
             *models,
             inputs=inputs,
+            engine=cast(Any, engine),  # the library checks it
             seconds=seconds,
             threads=threads,
             per_op=per_op,
@@ -45,7 +46,7 @@ def bench(
     if as_json:
         show_json(result)
     else:
-        show(_latencies(result), _breakdown(result) if per_op else None)
+        show(_latencies(result), *(breakdown(timing, everything) for timing in result.timings if per_op))
 
 
 def _latencies(result: frostfold.Benchmark) -> Table:
@@ -56,12 +57,4 @@ def _latencies(result: frostfold.Benchmark) -> Table:
         grid.add_row(
             plain(timing.name), f"{timing.median:.2f}", spread, f"{speedup:.2f}x", f"{timing.load_seconds:.2f}"
         )
-    return grid
-
-
-def _breakdown(result: frostfold.Benchmark) -> Table:
-    grid = table("Op, ms under the profiler", *(f">#{number + 1}" for number in range(len(result.timings))))
-    overall = sum((Counter(timing.ops) for timing in result.timings), Counter[str]())
-    for op, _ in overall.most_common(_MOST_OPS):
-        grid.add_row(plain(op), *(f"{timing.ops[op]:.2f}" if op in timing.ops else "" for timing in result.timings))
     return grid

@@ -29,6 +29,7 @@ from frostfold.graph.tensors import by_storage, same_bits, same_layout
 from frostfold.report.records import Report
 from frostfold.rewriting.passes.regions import spell_out_autocast
 from frostfold.runtime.module import InferenceModule
+from frostfold.runtime.startup import EngineChoice, engine_choice
 from frostfold.serialization.checkpoint import Sharing, match_weights
 from frostfold.serialization.exported import from_exported
 
@@ -42,6 +43,7 @@ def freeze(
     *,
     dynamic_shapes: Any = None,
     discard_parameters: bool = False,
+    engine: EngineChoice = "auto",
     **options: Unpack[FreezeOptions],
 ) -> "FrozenModule":
     """Export, optimize and verify `module`. The result follows the module's weights from then on."""
@@ -49,7 +51,7 @@ def freeze(
     if not isinstance(module, nn.Module):
         raise UnusableInput(f"freeze takes a torch.nn.Module, not a {type(module).__name__}. Use optimize and load.")
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-    exporter = _Exporter(dynamic_shapes, autocast, module.training, chosen)
+    exporter = _Exporter(dynamic_shapes, autocast, module.training, chosen, engine_choice(engine))
     frozen = FrozenModule(module, exporter.export(module, (args, kwargs or {})), exporter)
     if discard_parameters:
         frozen._forget_module()
@@ -65,6 +67,7 @@ class _Exporter:
     autocast: torch.dtype | None
     training: bool
     options: Options
+    engine: EngineChoice
 
     def export(self, module: nn.Module, example: Call) -> Program:
         self.options.progress("Exporting")
@@ -134,7 +137,8 @@ class FrozenModule(InferenceModule):
         followed = {name: exported.tensors[node] for node, name in names.items() if node not in written}
         snapshot = ModuleSnapshot(source, followed)
         kept = {node: carried[name] for node, name in names.items() if name in carried and _fits(carried[name], node)}
-        self._program = RefoldableProgram(replace(exported, tensors=exported.tensors | kept), self._exporter.options)
+        program = replace(exported, tensors=exported.tensors | kept)
+        self._program = RefoldableProgram(program, self._exporter.options, self._exporter.engine)
         self._sharing, self._snapshot = sharing, snapshot
         #: The weights whose values are not the source's.
         self._overridden = set(kept)

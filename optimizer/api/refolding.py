@@ -16,7 +16,7 @@ from frostfold.graph.program import Program
 from frostfold.graph.tensors import with_strides
 from frostfold.pipeline.repair import until_verified
 from frostfold.pipeline.sinks import InMemory
-from frostfold.runtime.executable import Executable
+from frostfold.runtime.startup import EngineChoice, start
 
 
 class RefoldableProgram:
@@ -30,8 +30,8 @@ class RefoldableProgram:
     #: For each weight that may be written: its placeholder in the optimized program, and the copy that is written.
     _state: dict[Node, tuple[Node, Tensor]]
 
-    def __init__(self, original: Program, options: Options) -> None:
-        self.original, self._options = original, options
+    def __init__(self, original: Program, options: Options, engine: EngineChoice) -> None:
+        self.original, self._options, self._engine = original, options, engine
         self.nodes = {name: node for node, name in original.weights.items()}
         self._keeps_sources = True
         self._optimize(dict(original.tensors))
@@ -71,8 +71,8 @@ class RefoldableProgram:
         folded = planned.folded
         kept = {self.nodes[name]: placeholder for placeholder, name in folded.kept.items()}
         shared = {node: placeholder for node, placeholder in kept.items() if placeholder not in planned.state}
-        executable = Executable(program)
-        executable.set_weights(program.tensors | {placeholder: weights[node] for node, placeholder in shared.items()})
+        tensors = program.tensors | {placeholder: weights[node].detach() for node, placeholder in shared.items()}
+        executable = start(replace(program, tensors=tensors, weights_may_change=True), self._engine)
 
         self.report, self.executable = planned.report, executable
         self.weights = weights

@@ -164,6 +164,22 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class StepTiming:
+    """One native kernel, with the op that it is there for, or one op that `torch` or another provider runs."""
+
+    node: str
+    module: str
+    op: str
+    kernel: str
+    milliseconds: float
+    #: Which of the machine's limits binds a native kernel, `arithmetic` or `memory`, and the share of it that is used.
+    limit: str | None = None
+    share: float | None = None
+    #: Why the op was left to torch.
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
 class Timing:
     """Latencies are in milliseconds. `low` and `high` are the 10th and 90th percentiles."""
 
@@ -174,6 +190,7 @@ class Timing:
     calls: int
     load_seconds: float
     ops: dict[str, float]
+    steps: list[StepTiming]
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Executable:
 
     def __init__(self, program: Program, providers: Sequence[Provider] = (), adopt: Adopt = dict) -> None:
         self.calling = CallingConvention(program)
+        self.providers = providers
         #: Each region, with its provider.
         self.regions = _claimed(program, providers)
         self.steps = _steps(program, list(self.regions))

@@ -60,6 +60,32 @@ class Packer(Protocol):
         """The weight as it was last given."""
 
 
+@dataclass(frozen=True)
+class Work:
+    """One run of a kernel: the node that it is there for, its time and, if known, what it had to do."""
+
+    node: Node
+    kernel: str
+    seconds: float
+    flops: int = 0
+    weight_bytes: int = 0
+    other_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Measured:
+    results: Sequence[Any]
+    kernels: list[Work]
+
+
+@runtime_checkable
+class Profiled(Protocol):
+    """A compiled region that can time its own kernels."""
+
+    def profile(self, inputs: Sequence[Any]) -> Measured | None:
+        """None if torch would compute this call."""
+
+
 _registered: dict[str, Callable[[], Provider]] = {}
 
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import platform
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Mapping
@@ -14,7 +13,7 @@ from typing import Any
 
 import torch
 
-from frostfold.common.cache import cache_folder
+from frostfold.common.cache import cache_folder, store
 
 #: Microseconds for one call of each kernel.
 Timings = dict[str, float]
@@ -77,15 +76,8 @@ class Tuner:
         return self._known.get(key)
 
     def save(self) -> None:
-        """The cache only saves time, so a folder that cannot be written is no error."""
-        if not self._seconds_spent:
-            return
-        with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-                draft = Path(folder, self._path.name)
-                draft.write_text(json.dumps({"checksum": _checksum(self._known), "timings": self._known}))
-                draft.replace(self._path)
+        if self._seconds_spent:
+            store(self._path, json.dumps({"checksum": _checksum(self._known), "timings": self._known}).encode())
 
 
 def _read_cache(path: Path) -> dict[str, Timings]:

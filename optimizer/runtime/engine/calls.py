@@ -15,12 +15,13 @@ from frostfold.graph.nodes import aten, example, fake
 from frostfold.graph.tensors import outermost_first, same_layout, with_strides
 from frostfold.runtime.codegen import Function, run_in_torch
 from frostfold.runtime.engine import memory
+from frostfold.runtime.engine.lowering.builder import Step
 from frostfold.runtime.engine.native.threads import Launcher, usable_threads
 from frostfold.runtime.engine.plan.sizes import evaluate
 from frostfold.runtime.engine.plan.views import Constant, View, dense_strides
 from frostfold.runtime.engine.regions import LoweredRegion
 from frostfold.runtime.engine.schedule import Table
-from frostfold.runtime.provider import Region
+from frostfold.runtime.provider import Measured, Region, Work
 
 _MOST_PLANS = 1024
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -40,6 +41,7 @@ class _Layout:
 class _Plan:
     """All that follows from the sizes, strides and dtypes of a call's inputs."""
 
+    symbols: Mapping[str, int]
     table: Table
     #: The position of each tensor that the kernels read, and the layout to copy it into if it has another.
     operands: list[tuple[int, _Layout | None]]
@@ -152,7 +154,7 @@ class NativeRegion:
         results = [layout_of(lowered.results[node]) for node in self.region.outputs]
         # The order says nothing about dimensions of size one, so what is learnt holds only while the same ones are.
         ones = tuple(size == 1 for layout in results for size in layout.sizes)
-        return _Plan(table, operands, results, None if is_usual else (orders, ones))
+        return _Plan(symbols, table, operands, results, None if is_usual else (orders, ones))
 
     def _are_narrow_ids(self, node: Node, tensor: Tensor) -> bool:
         """An embedding takes int32 as it does int64."""
@@ -162,15 +164,20 @@ class NativeRegion:
             for reader in readers
         )
 
-    def timed(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[float] | None]:
-        """The results, and the seconds of each kernel unless torch computed them."""
+    def profile(self, inputs: Sequence[Any]) -> Measured | None:
         plan, stamps = self._plan(inputs), np.zeros(self._steps + 1, np.int64)
         start = time.perf_counter()
-        results = None if plan is None else self._run(plan, inputs, stamps.ctypes.data)
-        seconds = time.perf_counter() - start
-        if results is None:
-            return self(*inputs), None
-        return results, list(np.diff(stamps) * seconds / max(stamps[-1] - stamps[0], 1))
+        if plan is None or (results := self._run(plan, inputs, stamps.ctypes.data)) is None:
+            return None
+        seconds = np.diff(stamps) * (time.perf_counter() - start) / max(stamps[-1] - stamps[0], 1)
+        pairs = zip(self.lowered.schedule.steps, seconds.tolist(), strict=True)
+        return Measured(results, [_work_of(step, taken, plan.symbols) for step, taken in pairs])
+
+
+def _work_of(step: Step, seconds: float, symbols: Mapping[str, int]) -> Work:
+    kernel = step.kernel
+    sizes = (kernel.flops, kernel.weight_bytes, sum(view.bytes_reached for view in kernel.activations))
+    return Work(step.node, kernel.label, seconds, *(evaluate(size, symbols) for size in sizes))
 
 
 def _signature(value: Any) -> Hashable | None:

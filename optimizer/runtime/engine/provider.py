@@ -33,7 +33,7 @@ class Engine:
         #: The tensor that each constant was filled from, so that regions that share one fill it once.
         self._sources: dict[Constant, weakref.ref[Tensor]] = {}
         self._restorable: dict[Node, Constant] = {}
-        #: Why each op that has kernels in principle was left to torch.
+        #: Why an op was left to torch, unless that was simply cheaper.
         self.reasons: dict[Node, str] = {}
 
     def claim(self, program: Program, free: Sequence[Node]) -> list[list[Node]]:

@@ -53,7 +53,7 @@ class Partitioner:
         for node in program.user_inputs:
             self._note_symbols(node)
         self.regions: list[LoweredRegion] = []
-        #: Why each op that has kernels in principle was left to torch.
+        #: Why an op was left to torch, unless that was simply cheaper.
         self.reasons: dict[Node, str] = {}
         self._begin()
 
@@ -91,6 +91,7 @@ class Partitioner:
     def _try(self, node: Node) -> bool:
         lowering, builder = LOWERINGS.get(str(node.target)), self._builder
         if lowering is None:
+            self.reasons[node] = "the engine has no kernel for it"
             return False
         steps, conditions = len(builder.steps), len(builder.conditions)
         try:

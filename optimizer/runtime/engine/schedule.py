@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from frostfold.runtime.engine.native.threads import ROW_HEADER
 from frostfold.runtime.engine.plan.expressions import Literal, Lookup
 from frostfold.runtime.engine.plan.sizes import Size, evaluate, is_static
 from frostfold.runtime.engine.plan.views import Buffer, Constant, Temporary, View
-from frostfold.runtime.engine.templates import Address, Call, compiled, parts_of
+from frostfold.runtime.engine.templates import Address, Call, compiled, parts_of, views_of
 
 # A call's bases are zero, for constants, then the arena, then the tensors that it takes and returns.
 _ABSOLUTE, _ARENA, _FIRST_EXTERNAL = range(3)
@@ -48,11 +49,12 @@ class Schedule:
         #: Sizes that must not be negative: for the lowerings to hold, and kernels to have work and stay in bounds.
         self.bounds: set[Size] = set(conditions)
         self.constants: dict[Constant, None] = {}
-        for position, step in enumerate(self.steps):
-            self._note(position, step)
+        self._phases = _phases(self.steps)
+        for phase, step in zip(self._phases, self.steps, strict=True):
+            self._note(phase, step)
         self._machine = machine
 
-    def _note(self, position: int, step: Step) -> None:
+    def _note(self, phase: int, step: Step) -> None:
         kernel = step.kernel
         is_fill = isinstance(kernel, Elementwise) and isinstance(kernel.epilogue, Literal)
         for part in parts_of(kernel):
@@ -61,7 +63,8 @@ class Schedule:
             elif isinstance(part, View):
                 self._note_view(part, is_fill)
                 if isinstance(part.buffer, Temporary):
-                    self._lifetimes[part.buffer] = (self._lifetimes.get(part.buffer, (position,))[0], position)
+                    first, _ = self._lifetimes.get(part.buffer, (phase, phase))
+                    self._lifetimes[part.buffer] = first, phase
                 elif isinstance(part.buffer, Constant):
                     self.constants[part.buffer] = None
         self._work += [kernel.output.count * 16, kernel.flops]
@@ -98,7 +101,8 @@ class Schedule:
         places |= {buffer: (_ABSOLUTE, address) for buffer, address in constants.items()}
 
         rows: list[int] = []
-        for call in self.calls:
+        waits = [phase != following for phase, following in pairwise([*self._phases, self._phases[-1]])]
+        for call, must_wait in zip(self.calls, waits, strict=True):
             slots: list[int] = []
             for argument in call.arguments:
                 if isinstance(argument, Address):
@@ -106,9 +110,22 @@ class Schedule:
                     slots += [base, start + value_of(argument.offset) * argument.buffer.dtype.itemsize]
                 else:
                     slots.append(value_of(argument))
-            rows += [call.function, ROW_HEADER + len(slots), *slots]
+            rows += [call.function, ROW_HEADER + len(slots), must_wait, *slots]
         work = math.fsum(map(value_of, self._work)) / 16
         return Table(np.array(rows, dtype=np.int64), arena_bytes, work >= _LEAST_SHARED_WORK)
+
+
+def _phases(steps: Sequence[Step]) -> list[int]:
+    """No kernel reads what another of its phase writes, so threads wait for each other only between phases."""
+    phases, phase = [], 0
+    written: set[Buffer] = set()
+    for step in steps:
+        output = step.kernel.output
+        if any(view.buffer in written for view in views_of(step.kernel) if view is not output):
+            phase, written = phase + 1, set()
+        written.add(output.buffer)
+        phases.append(phase)
+    return phases
 
 
 def _last_row(lookup: Lookup) -> View:

@@ -67,6 +67,10 @@ class Attention(Kernel):
         features = self.keys.sizes[-1] + self.values.sizes[-1]
         return (1 if self.is_causal else 2) * math.prod(self.output.sizes[:-1]) * self.keys.sizes[-2] * features
 
+    @property
+    def activations(self) -> list[View]:
+        return [self.queries, self.keys, self.values, *self.epilogue_views]
+
     def emit(self, team: Team) -> None:
         *head_sizes, length, _ = self.output.sizes
         lanes = machine().lanes

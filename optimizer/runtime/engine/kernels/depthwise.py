@@ -38,6 +38,10 @@ class Depthwise(Kernel):
     def flops(self) -> Size:
         return 2 * self.output.count * self.filters.sizes[0] * self.filters.sizes[1]
 
+    @property
+    def activations(self) -> list[View]:
+        return [self.source, *self.epilogue_views]
+
     def emit(self, team: Team) -> None:
         batch, height, width, channels = self.output.sizes
         # Neighbouring pixels share their loads, and a count that divides the width needs no code for a remainder.

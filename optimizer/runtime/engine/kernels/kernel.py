@@ -64,6 +64,16 @@ class Kernel:
         return 0
 
     @property
+    def weight_bytes(self) -> Size:
+        """Of the packed weights that it streams through."""
+        return 0
+
+    @property
+    def activations(self) -> list[View]:
+        """What else it must read or write. Only a profile asks."""
+        return self.epilogue_views
+
+    @property
     def epilogue_views(self) -> list[View]:
         return [self.output, *views_in(self.epilogue)]
 

@@ -26,7 +26,7 @@ from frostfold.runtime.engine.native.language import (
 from frostfold.runtime.engine.native.threads import Team
 from frostfold.runtime.engine.plan import sizes
 from frostfold.runtime.engine.plan.sizes import Size
-from frostfold.runtime.engine.plan.views import View, merging
+from frostfold.runtime.engine.plan.views import Constant, View, merging
 
 # The steps of the sum that all rows take before any takes the next, while that stretch of the panel is in cache.
 STRETCH = 256
@@ -60,6 +60,14 @@ class Product(Kernel):
     @property
     def flops(self) -> Size:
         return 2 * self.output.count * math.prod(self._sum_sizes)
+
+    @property
+    def weight_bytes(self) -> Size:
+        return self.panels.bytes_reached if isinstance(self.panels.buffer, Constant) else 0
+
+    @property
+    def activations(self) -> list[View]:
+        return [self.source, *self.epilogue_views]
 
     def simplified(self) -> Self:
         merged, _ = merging([self.source, *self.epilogue_views], self._batch_rank, self.output.rank - 1)

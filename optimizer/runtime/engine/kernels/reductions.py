@@ -58,6 +58,10 @@ class Reduce(Kernel):
         return [view for _, term in self.passes for view in views_in(term)]
 
     @property
+    def activations(self) -> list[View]:
+        return [self._term_views[0], self.output]
+
+    @property
     def _space(self) -> Sizes:
         return self._term_views[0].sizes
 

@@ -53,8 +53,6 @@ FILTER_TRANSFORMS = {
 }
 # No pixel of a patch may be larger than this many times the largest in any one output's window.
 _MOST_UNEVEN = 64.0
-# Below this, the transforms cannot overflow.
-_LARGEST = 1e25
 
 
 def _to_domain(d: Sequence[Value]) -> list[Value]:
@@ -94,6 +92,8 @@ class Winograd(Kernel):
     #: [point, panel, channel, column], and the same for the filter as it is: [panel, tap and channel, column].
     panels: View
     direct_panels: View
+    #: One number: the sum of magnitudes in a patch below which the transforms cannot overflow.
+    largest: View
     #: The workspace for a block: [patch, point, channel] and [point, panel, patch, column].
     inputs: View
     sums: View
@@ -103,6 +103,14 @@ class Winograd(Kernel):
     @property
     def flops(self) -> Size:
         return 2 * math.prod(self._grid) * self.panels.sizes[0] * self.panels.sizes[2] * self.output.sizes[3]
+
+    @property
+    def weight_bytes(self) -> Size:
+        return self.panels.bytes_reached
+
+    @property
+    def activations(self) -> list[View]:
+        return [self.source, *self.epilogue_views]
 
     @property
     def _span(self) -> int:
@@ -187,7 +195,7 @@ class Winograd(Kernel):
             is_stored = (top + y < height) & (left + x < width)
             weakest, strongest = smaller(weakest, select(is_stored, window, math.inf)), larger(strongest, window)
         total = reduce(operator.add, (reduce(operator.add, row) for row in pixels))
-        return (strongest <= weakest * _MOST_UNEVEN) & (total < _LARGEST)
+        return (strongest <= weakest * _MOST_UNEVEN) & (total < self.largest.at()[0])
 
     def _emit_output(
         self, team: Team, patch: Operand, corner: tuple[Operand, ...], panel: Operand, is_even: Value

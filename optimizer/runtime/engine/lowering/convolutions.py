@@ -27,7 +27,8 @@ _FEWEST_IN_A_GROUP = 4
 # The costs that choose between Winograd and a direct conv, in multiplications: of reading one weight from memory, and
 # of transforming one channel at one point of a patch.
 _WEIGHT_COST, _TRANSFORM_COST = 14, 24
-_LARGEST_WINOGRAD_WEIGHT = 1e6
+# Below these, Winograd's transforms cannot overflow.
+_LARGEST_WEIGHTS, _LARGEST_PATCH = 1e6, 1e25
 # A block of Winograd patches and their sums should fit in this many floats.
 _BLOCK_FLOATS = 160 * 1024
 
@@ -127,8 +128,7 @@ def _depthwise(
 
 def _winograd_side(b: Builder, weight: View, output: View) -> int | None:
     """The side of the output tile that costs least, or None if a direct conv does."""
-    values = weights.final_values(b, weight)
-    if values is None or b.dtype != torch.float32:
+    if not weights.is_weight(weight) or b.dtype != torch.float32:
         return None
     batch, height, width, outputs = map(evaluate, output.sizes)
     inputs = weight.sizes[1]
@@ -139,8 +139,7 @@ def _winograd_side(b: Builder, weight: View, output: View) -> int | None:
         transforms = _TRANSFORM_COST * patches * (inputs + outputs) if side else 0
         return float(points * (inputs * outputs * math.hypot(patches, _WEIGHT_COST) + transforms))
 
-    best = min((None, 2, 4), key=cost)
-    return best if best and float(torch.linalg.vector_norm(values)) < _LARGEST_WINOGRAD_WEIGHT else None
+    return min((None, 2, 4), key=cost)
 
 
 def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View, margins: Margins, side: int) -> None:
@@ -160,10 +159,16 @@ def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View
         transformed = torch.kron(transform, transform) @ filters.reshape(-1, 9).T.double()
         weights.fill_panels(panels, transformed.view(points, *filters.shape[:2]))
 
+    def fill_limit(limit: Tensor, filters: Tensor) -> None:
+        limit.fill_(_LARGEST_PATCH if torch.linalg.vector_norm(filters) < _LARGEST_WEIGHTS else 0.0)
+
     key = ("winograd", weight, side)
     if key not in b.shared.constants:
-        sizes = (points, panel_count, inputs, width)
-        b.shared.constants[key] = weights.derived(b, weight, sizes, torch.float32, fill, None)
+        b.shared.constants[key] = (
+            weights.derived(b, weight, (points, panel_count, inputs, width), torch.float32, fill, None),
+            weights.derived(b, weight, (1,), torch.float32, fill_limit, None),
+        )
+    panels, largest = b.shared.constants[key]
 
     block = _patches_per_block(output, side, points * (inputs + panel_count * width), weight)
     # The spare line keeps the rows of a tile, and the points of a patch, out of each other's sets in the cache.
@@ -172,7 +177,7 @@ def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View
     sums = b.temporary((points, panel_count * block * width + spare), torch.float32)
     sums = sums.unflatten(1, panel_count, block * width).unflatten(2, block, width)
     epilogue = with_bias(b, bias, output.sizes)
-    b.add(Winograd(output, epilogue, image, magnitudes, b.shared.constants[key], direct, patches, sums, tile))
+    b.add(Winograd(output, epilogue, image, magnitudes, panels, direct, largest, patches, sums, tile))
 
 
 def _patches_per_block(output: View, side: int, floats_per_patch: int, weight: View) -> int:

@@ -29,8 +29,9 @@ from frostfold.runtime.engine.native.machine import Machine
 # The context of one call is an array of integers. The barrier's counter has a cache line to itself.
 _TABLE, _STEPS, _CLOCK, _IS_PARALLEL, _THREAD_NUMBER, _THREAD_COUNT, _YIELD, _GAVE_UP = range(8)
 _ARRIVALS, _BASES = 16, 24
-#: A row of the table starts with the kernel's address and the row's length. Its arguments follow.
-ROW_HEADER = 2
+#: A row of the table starts with the kernel's address, the row's length, and whether the threads wait for each other
+#: after it. Its arguments follow.
+ROW_HEADER = 3
 _SPINS_BEFORE_YIELDING = 2000
 
 _is_forked = False
@@ -100,7 +101,8 @@ def _emit_driver(address: Value) -> None:
     for step in loop(0, context[_STEPS]):
         header = Pointer.at(row.value, INT)
         call(header[0], header + ROW_HEADER, context, team.thread, team.threads)
-        team.barrier()
+        with when((header[2] | context[_CLOCK]) > 0):
+            team.barrier()
         stamp(step + 1)
         row.value = (header + header[1]).address()
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from frostfold.runtime.engine.plan.sizes import Size, evaluate
+from frostfold.runtime.engine.plan.sizes import Size, evaluate, least
 
 Sizes = tuple[Size, ...]
 
@@ -72,6 +72,12 @@ class View:
     @property
     def last_offset(self) -> Size:
         return self.offset + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
+
+    @property
+    def bytes_reached(self) -> Size:
+        """About: an element that is repeated, or lies in several windows, counts once."""
+        distinct = math.prod(size for size, stride in zip(self.sizes, self.strides, strict=True) if stride != 0)
+        return least(distinct, self.last_offset - self.offset + 1) * self.dtype.itemsize
 
     @property
     def has_dense_rows(self) -> bool:

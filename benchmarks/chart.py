@@ -14,7 +14,7 @@ COLOURS = {
     "onnxruntime": "#e0a458",
     "openvino": "#c8553d",
     "cpu_stock": "#8ecae6",
-    "cpu_load": "#1f6fb2",
+    "engine": "#1f6fb2",
 }
 
 

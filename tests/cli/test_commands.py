@@ -65,6 +65,11 @@ def test_bench(run):
     (timing,) = json.loads(run("bench demo.pt2 --seconds 0 --per-op --json").stdout)["timings"]
     assert timing["low"] <= timing["median"] <= timing["high"]
     assert "conv2d" in timing["ops"]
+    convs = [step for step in timing["steps"] if step["op"] == "conv2d" and step["kernel"] in ("product", "winograd")]
+    assert convs
+    assert all(step["limit"] in ("arithmetic", "memory") and step["share"] > 0 for step in convs)
+    (timing,) = json.loads(run("bench demo.pt2 --seconds 0 --per-op --json --engine torch").stdout)["timings"]
+    assert {step["kernel"] for step in timing["steps"]} == {"torch"}
 
 
 @pytest.mark.parametrize(

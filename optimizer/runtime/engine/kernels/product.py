@@ -79,7 +79,7 @@ class Product(Kernel):
         """A unit of work is one tile of rows in one panel, so that any number of threads gets even shares."""
         batch_sizes, row_sizes = self.output.sizes[: self._batch_rank], self.output.sizes[self._batch_rank : -1]
         tiles, panels = ceil_div(math.prod(row_sizes), ROWS), self.panels.sizes[-3]
-        most = _TILES_IF_RESIDENT if self._is_resident else _MOST_TILES
+        most = _TILES_IF_RESIDENT if self.is_resident else _MOST_TILES
         per_chunk = ceil_div(tiles, ceil_div(tiles, most))
         sums = on_stack(most * ROWS * self._width)
 
@@ -99,7 +99,7 @@ class Product(Kernel):
         return int(self.panels.sizes[-1] // steps_per_load(self.panels.dtype))
 
     @property
-    def _is_resident(self) -> bool:
+    def is_resident(self) -> bool:
         weights = self.panels.sizes[-3:]
         return sizes.is_static(*weights) and math.prod(weights) * self.panels.dtype.itemsize <= _RESIDENT_BYTES
 
@@ -143,8 +143,8 @@ class Product(Kernel):
                     panel=weights,
                     panel_stride=self.panels.strides[-2],
                     accumulates=turn,
-                    ahead=None if self._is_resident else following + tile * loads * row_bytes // tiles,
-                    ahead_stride=0 if self._is_resident else prefetch_stride(row_bytes, tiles),
+                    ahead=None if self.is_resident else following + tile * loads * row_bytes // tiles,
+                    ahead_stride=0 if self.is_resident else prefetch_stride(row_bytes, tiles),
                 )
                 with when(turn >= turns - 1):
                     for row in loop(0, rows):

@@ -1,6 +1,8 @@
 """The register tile under every product: a few rows times a panel of columns, with all sums in registers."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
@@ -31,6 +33,9 @@ ROWS = 6
 CACHE_LINE = 64
 _UNROLL = 2
 
+#: By row, then by vector of columns.
+Sums = list[list[Variable]]
+
 
 def most_vectors(target: Machine) -> int:
     """Each takes a register for every row's sum, and one for the panel. One more holds a row's element."""
@@ -55,40 +60,55 @@ class Tile:
     def emit(self, *arguments: Value) -> None:
         row_count, source, offsets, step_stride, steps, runs, run_stride, *rest = arguments
         panel, panel_stride, sums, accumulates, ahead, ahead_stride = rest
-        lanes, together = Lanes(machine().lanes), steps_per_load(self.dtype)
+        lanes = Lanes(machine().lanes)
         stride = 1 if self.has_dense_rows else step_stride
-        lines = self.vectors * lanes.count * together * self.dtype.itemsize // CACHE_LINE
+        lines = self.vectors * lanes.count * steps_per_load(self.dtype) * self.dtype.itemsize // CACHE_LINE
+        upcoming = Variable(ahead)
+
+        def prefetch() -> None:
+            for _ in range(max(lines // 2, 1)):
+                Pointer.at(upcoming.value, INT8).prefetch()
+                upcoming.value += ahead_stride
 
         for count in cases(row_count, range(1, ROWS + 1)):
             rows = [Pointer.at(source) + Pointer.at(offsets, INT)[row] for row in range(count)]
-            totals = {
-                (row, vector): Variable(constant(0.0, lanes.count))
-                for row in range(count)
-                for vector in range(self.vectors)
-            }
-            places = {
-                (row, vector): Pointer.at(sums) + (row * self.vectors + vector) * lanes.count for row, vector in totals
-            }
-            columns, upcoming = Variable(panel), Variable(ahead)
+            totals, weights = self.zeros(count), Variable(panel)
             for run in loop(0, runs):
-                for first, length in blocks(steps // together, _UNROLL if count == ROWS else 1):
-                    for load in (first + offset for offset in range(length)):
-                        for _ in range(max(lines // 2, 1)):
-                            Pointer.at(upcoming.value, INT8).prefetch()
-                            upcoming.value += ahead_stride
-                        for part in range(together):
-                            weights = self._load(columns.value, lanes, part)
-                            position = run * run_stride + (load * together + part) * stride
-                            for row, pointer in enumerate(rows):
-                                element = pointer[position]
-                                for vector, weight in enumerate(weights):
-                                    totals[row, vector].value = fma(element, weight, totals[row, vector].value)
-                        columns.value += panel_stride * self.dtype.itemsize
+                self.add_products(totals, rows, weights, panel_stride, steps, stride, run * run_stride, prefetch)
+            places = [(Pointer.at(sums) + at * lanes.count, total) for at, total in enumerate(chain(*totals))]
             with when(accumulates > 0):
-                for place, total in totals.items():
-                    total.value += places[place].load(lanes)
-            for place, total in totals.items():
-                places[place].store(total.value, lanes)
+                for place, total in places:
+                    total.value += place.load(lanes)
+            for place, total in places:
+                place.store(total.value, lanes)
+
+    def zeros(self, rows: int) -> Sums:
+        return [[Variable(constant(0.0, machine().lanes)) for _ in range(self.vectors)] for _ in range(rows)]
+
+    def add_products(
+        self,
+        totals: Sums,
+        rows: Sequence[Pointer],
+        weights: Variable,
+        panel_stride: Operand,
+        steps: Operand,
+        step_stride: Operand = 1,
+        start: Operand = 0,
+        before_each_load: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The inner loop of every product. `weights` holds the panel's address, and ends up past these steps."""
+        lanes, together = Lanes(machine().lanes), steps_per_load(self.dtype)
+        for first, length in blocks(steps // together, _UNROLL if len(rows) == ROWS else 1):
+            for load in (first + offset for offset in range(length)):
+                before_each_load()
+                for part in range(together):
+                    vectors = self._load(weights.value, lanes, part)
+                    position = start + (load * together + part) * step_stride
+                    for row, row_totals in zip(rows, totals, strict=True):
+                        element = row[position]
+                        for vector, total in zip(vectors, row_totals, strict=True):
+                            total.value = fma(element, vector, total.value)
+                weights.value += panel_stride * self.dtype.itemsize
 
     def _load(self, address: Value, lanes: Lanes, part: int) -> list[Value]:
         starts = range(0, self.vectors * lanes.count, lanes.count)

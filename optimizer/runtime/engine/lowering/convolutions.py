@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from frostfold.runtime.engine.kernels.depthwise import Depthwise
-from frostfold.runtime.engine.kernels.product import Product
 from frostfold.runtime.engine.kernels.reductions import Reduce
 from frostfold.runtime.engine.kernels.tile import ROWS
 from frostfold.runtime.engine.kernels.winograd import FILTER_TRANSFORMS, Winograd
 from frostfold.runtime.engine.lowering import weights
 from frostfold.runtime.engine.lowering.builder import Builder, lowers, per_dimension
-from frostfold.runtime.engine.lowering.products import panels_of, with_bias
+from frostfold.runtime.engine.lowering.products import add_product, panels_of, with_bias
 from frostfold.runtime.engine.plan.expressions import Computed, apply
 from frostfold.runtime.engine.plan.sizes import Size, evaluate, greatest, is_static, round_up
 from frostfold.runtime.engine.plan.views import View
@@ -112,7 +111,7 @@ def _direct(b: Builder, source: View, filters: View, bias: View | None, output: 
     bias = bias and by_group(b.broadcast(bias, output.sizes), outputs)
     output = by_group(output, outputs)
     panels, tile = panels_of(b, filters.move(2, -1), 1)
-    b.add(Product(output, with_bias(b, bias, output.sizes), by_group(source, inputs), panels, tile))
+    add_product(b, output, with_bias(b, bias, output.sizes), by_group(source, inputs), panels, tile)
 
 
 def _depthwise(

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from frostfold.runtime.engine.kernels.product import Product
+from frostfold.runtime.engine.kernels.short_product import ShortProduct
 from frostfold.runtime.engine.kernels.tile import Tile, most_vectors
 from frostfold.runtime.engine.lowering import weights
 from frostfold.runtime.engine.lowering.builder import Builder, lowers
 from frostfold.runtime.engine.plan.expressions import Computed, Expression, apply
-from frostfold.runtime.engine.plan.sizes import Size, is_static, round_up
+from frostfold.runtime.engine.plan.sizes import Size, evaluate, is_static, round_up
 from frostfold.runtime.engine.plan.views import View
+
+_LONGEST_SHORT_SUM, _FEWEST_SHORT_ROWS = 160, 48
 
 
 def panels_of(b: Builder, matrix: View, batch_rank: int) -> tuple[View, Tile]:
@@ -30,6 +33,15 @@ def panels_of(b: Builder, matrix: View, batch_rank: int) -> tuple[View, Tile]:
     return rows.unflatten(-1, (columns + width - 1) // width, width).move(-2, -3), Tile(vectors)
 
 
+def add_product(b: Builder, output: View, epilogue: Expression, source: View, panels: View, tile: Tile) -> View:
+    product = Product(output, epilogue, source, panels, tile)
+    steps, rows = source.sizes[output.rank - 1 :], math.prod(output.sizes[panels.rank - 3 : -1])
+    is_short = is_static(*steps, output.sizes[-1]) and math.prod(steps) <= _LONGEST_SHORT_SUM
+    if is_short and product.is_resident and evaluate(rows) >= _FEWEST_SHORT_ROWS:
+        return b.add(ShortProduct(output, epilogue, source, panels))
+    return b.add(product)
+
+
 def with_bias(b: Builder, bias: View | None, sizes: Sequence[Size]) -> Expression:
     return Computed() if bias is None else apply("add", Computed(), b.broadcast(bias, sizes))
 
@@ -40,7 +52,7 @@ def linear(b: Builder, x: View, weight: View, bias: View | None) -> View:
     b.require(weight.rank == 2 and x.rank > 0, "its weight is no matrix")
     b.require_equal(x.sizes[-1], weight.sizes[1])
     output = b.temporary((*x.sizes[:-1], weight.sizes[0]), b.dtype)
-    return b.add(Product(output, with_bias(b, bias, output.sizes), b.as_rows(x), *panels_of(b, weight, 0)))
+    return add_product(b, output, with_bias(b, bias, output.sizes), b.as_rows(x), *panels_of(b, weight, 0))
 
 
 @lowers("addmm")
@@ -60,4 +72,4 @@ def matmul(b: Builder, left: View, right: View) -> View:
     panels, tile = panels_of(b, right.move(-1, -2), right.rank - 2)
     source = b.broadcast(b.as_rows(left), (*batch, *left.sizes[-2:]))
     output = b.temporary((*batch, left.sizes[-2], right.sizes[-1]), b.dtype)
-    return b.add(Product(output, Computed(), source, b.broadcast(panels, (*batch, *panels.sizes[-3:])), tile))
+    return add_product(b, output, Computed(), source, b.broadcast(panels, (*batch, *panels.sizes[-3:])), tile)

@@ -53,7 +53,9 @@ class Entry:
     def onnx(self) -> Path:
         path = self._stem.with_suffix(".onnx")
         if not path.exists():
-            torch.onnx.export(self.sample.export(), f=path, verbose=False)
+            sample = self.sample
+            example = {"kwargs": sample.example or sample.inputs, "dynamic_shapes": sample.dynamic_shapes}
+            torch.onnx.export(sample.module, (), path, verbose=False, **example)
         return path
 
     def _optimized(self, target: str) -> Path:

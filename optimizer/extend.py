@@ -1,4 +1,4 @@
-"""The public names for writing a rule, a backend, a target or a number format."""
+"""The public names for writing a rule, a backend, a provider, a target or a number format."""
 
 from frostfold.analysis.dtypes import Certainty
 from frostfold.analysis.ops import named, with_trait
@@ -14,6 +14,7 @@ from frostfold.rewriting.matchers.layers import Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal, Replacement, Rule, rule
 from frostfold.runtime.groups import Backend, register_backend
+from frostfold.runtime.provider import Compiled, Provider, Region, register_provider
 from frostfold.targets import register_target
 from frostfold.targets.portable import Portable
 from frostfold.targets.target import Target
@@ -22,11 +23,14 @@ __all__ = [
     "Backend",
     "Calibrated",
     "Certainty",
+    "Compiled",
     "Format",
     "Layer",
     "OpTable",
     "Portable",
+    "Provider",
     "Refusal",
+    "Region",
     "Replacement",
     "Rewriter",
     "Rule",
@@ -48,6 +52,7 @@ __all__ = [
     "register_backend",
     "register_format",
     "register_op_traits",
+    "register_provider",
     "register_target",
     "rule",
     "run_to_fixed_point",

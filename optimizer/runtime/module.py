@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from frostfold.graph.nodes import shape
+from frostfold.graph.pool import Pool
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import clone_together, same_bits
 from frostfold.runtime.executable import Adopt
@@ -44,15 +44,15 @@ class _Holder(nn.Module):
 class LoadedProgram(InferenceModule):
     """No gradients are recorded. Safe to call from several threads, unless the program writes state.
 
-    It copies its weights, so that nothing that happens to their file can reach it. With `pack_per_call`, which is for
-    trying a large program out, it neither copies them nor keeps any packed.
+    It copies its weights, so that nothing that happens to their file can reach it. Programs with one `pool` hold the
+    weights that they have in common once.
     """
 
-    def __init__(self, program: Program, *, engine: EngineChoice = "auto", pack_per_call: bool = False) -> None:
+    def __init__(self, program: Program, *, engine: EngineChoice = "auto", pool: Pool | None = None) -> None:
         super().__init__()
-        adopt: Adopt = dict if pack_per_call or program.device != "cpu" else clone_together
-        self._start = partial(start, engine=engine, adopt=adopt, pack_per_call=pack_per_call)
-        self._executable = self._start(program)
+        adopt: Adopt = dict if program.device != "cpu" else clone_together
+        self._engine = engine
+        self._executable = start(program, engine, adopt=adopt if pool is None else pool.adopt, pool=pool)
         program.require_files_unchanged()
         self._program = _without_data(program)
         self._names = {name: node for node, name in program.weights.items()}
@@ -114,7 +114,7 @@ class LoadedProgram(InferenceModule):
             tensors = {
                 node: new[name] if name in compiled else self._weight(name) for name, node in self._names.items()
             }
-            self._executable = self._start(replace(self._program, tensors=tensors), adopt=dict)
+            self._executable = start(replace(self._program, tensors=tensors), self._engine)
             self._register_buffers()
         for name in (name for name in given if not self._is_compiled_in(name)):
             self._weight(name).copy_(new[name])

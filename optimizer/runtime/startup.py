@@ -9,6 +9,7 @@ from torch import Tensor
 from frostfold.analysis.effects import volatile_values
 from frostfold.common.errors import FrostfoldError, first_line
 from frostfold.common.options import require_choice
+from frostfold.graph.pool import Pool
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import clone_together
 from frostfold.runtime.cuda_graph import CudaGraphs
@@ -28,7 +29,14 @@ def engine_choice(given: str) -> EngineChoice:
     return "auto" if given.lower() == "auto" else "torch"
 
 
-def start(program: Program, engine: EngineChoice, *, adopt: Adopt = dict, pack_per_call: bool = False) -> Executable:
+def start(
+    program: Program,
+    engine: EngineChoice,
+    *,
+    adopt: Adopt = dict,
+    pack_per_call: bool = False,
+    pool: Pool | None = None,
+) -> Executable:
     """Leaves `program` as it is, and returns an executable of a copy whose placeholders have the same names."""
     is_free = engine == "auto" and not program.provenance.is_exact
 
@@ -36,7 +44,7 @@ def start(program: Program, engine: EngineChoice, *, adopt: Adopt = dict, pack_p
         optional = [*registered_providers(), CudaGraphs()] if is_free else []
         return [Groups(), *optional, OneDnn(takes_bf16=is_free, pack_per_call=pack_per_call)]
 
-    if is_free and program.device == "cpu" and (native := _engine()):
+    if is_free and program.device == "cpu" and (native := _engine(pool)):
         copy = program.copy()
         executable = Executable(copy, [*providers(), native], adopt)
         failure = _failure_of(native, executable, copy)
@@ -46,12 +54,12 @@ def start(program: Program, engine: EngineChoice, *, adopt: Adopt = dict, pack_p
     return Executable(program.copy(), providers(), adopt)
 
 
-def _engine() -> "Engine | None":
+def _engine(pool: Pool | None) -> "Engine | None":
     """None without llvmlite, without memory that may be executed, or with a torch whose threads we cannot use."""
     try:
         from frostfold.runtime.engine.provider import Engine
 
-        return Engine()
+        return Engine(pool)
     except (ImportError, OSError, AttributeError, RuntimeError):
         return None
 

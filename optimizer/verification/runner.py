@@ -32,7 +32,8 @@ class Edit(Protocol):
 class Runner:
     """Calls one program, which it never changes. State carries over from call to call until `reset`.
 
-    With `as_loaded`, it runs the way `frostfold.load` does instead. An `edit` applies to a copy of the graph.
+    With `as_loaded`, it runs the way `frostfold.load` does instead, but without the engine, which is checked where
+    it runs. An `edit` applies to a copy of the graph.
     """
 
     def __init__(self, program: Program, device: str, *, as_loaded: bool = False, edit: Edit | None = None) -> None:
@@ -89,7 +90,7 @@ class Runner:
     def _as_loaded(self) -> Callable[[list[Any]], list[Any]]:
         """Unlike a loaded module, the executable does not copy its weights, so it writes the state that is watched."""
         is_large = sum(map(byte_size, self._program.tensors)) > PACKED_ALLOWANCE
-        executable, calling = start(self._program, "auto", pack_per_call=is_large), self.calling
+        executable, calling = start(self._program, "torch", pack_per_call=is_large), self.calling
 
         def run(inputs: list[Any]) -> list[Any]:
             args, kwargs = calling.unflatten_inputs(inputs)

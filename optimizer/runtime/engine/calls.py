@@ -46,8 +46,8 @@ class _Plan:
     #: The position of each tensor that the kernels read, and the layout to copy it into if it has another.
     operands: list[tuple[int, _Layout | None]]
     results: list[_Layout]
-    #: Where an input is not laid out as at export: the order of every input's dimensions in memory.
-    unusual_orders: Hashable | None
+    #: Unless the results are sure to be contiguous: all that their layout in torch could depend on.
+    layout_key: Hashable | None
 
 
 class NativeRegion:
@@ -63,8 +63,9 @@ class NativeRegion:
         lowered: LoweredRegion,
         constants: Mapping[Constant, Tensor],
         weights: Mapping[Node, Callable[[], Tensor]],
-        launcher: Launcher,
+        launcher: Launcher | None,
     ) -> None:
+        """Without a launcher, torch computes every call."""
         self.region, self.lowered = region, lowered
         self._constants, self._weights, self._launch = constants, weights, launcher
         self._steps = len(lowered.schedule.calls)
@@ -75,7 +76,7 @@ class NativeRegion:
         plan = self._plan(inputs)
         if plan is None:
             return self._kept_in_torch(*inputs)
-        if plan.unusual_orders is not None:
+        if plan.layout_key is not None:
             return self._with_torchs_layouts(plan, inputs)
         return self._run(plan, inputs) or self.in_torch()(*inputs)
 
@@ -94,6 +95,7 @@ class NativeRegion:
         return self.in_torch()
 
     def _run(self, plan: _Plan, inputs: Sequence[Any], stamps: int = 0) -> list[Tensor] | None:
+        assert self._launch is not None
         table = plan.table
         operands = [inputs[at] if layout is None else layout.new().copy_(inputs[at]) for at, layout in plan.operands]
         results = [layout.new() for layout in plan.results]
@@ -103,16 +105,16 @@ class NativeRegion:
 
     def _with_torchs_layouts(self, plan: _Plan, inputs: Sequence[Any]) -> Sequence[Any]:
         """Torch's results follow the layout of their inputs. The first such call runs in torch, to learn how."""
-        orders = self._output_orders.get(plan.unusual_orders)
+        orders = self._output_orders.get(plan.layout_key)
         if orders is None or (results := self._run(plan, inputs)) is None:
             results = self.in_torch()(*inputs)
-            self._output_orders[plan.unusual_orders] = [outermost_first(result.stride()) for result in results]
+            self._output_orders[plan.layout_key] = [outermost_first(result.stride()) for result in results]
             return results
         pairs = zip(results, orders, strict=True)
         return [with_strides(result, dense_strides(result.shape, order)) for result, order in pairs]
 
     def _plan(self, inputs: Sequence[Any]) -> _Plan | None:
-        if _is_traced():
+        if self._launch is None or _is_traced():
             return None
         key = tuple(map(_signature, inputs))
         if None in key:
@@ -142,19 +144,26 @@ class NativeRegion:
             return None
         if table is None or any(evaluate(size, symbols) != given[node] for node, size in lowered.integers.items()):
             return None
-        operands, is_usual = [], True
+        operands = []
         for node, view in lowered.operands.items():
             tensor, layout = given[node], layout_of(view)
             if tensor.shape != layout.sizes or not (tensor.dtype == view.dtype or self._are_narrow_ids(node, tensor)):
                 return None
             fits = same_layout(layout.sizes, tensor.stride(), layout.strides)
             operands.append((self.region.inputs.index(node), None if fits and tensor.dtype == view.dtype else layout))
-            is_usual &= _order_of(tensor, tensor.stride()) == _order_of(tensor, [*map(example, fake(node).stride())])
-        orders = tuple(_order_of(given[node], given[node].stride()) for node in lowered.operands)
         results = [layout_of(lowered.results[node]) for node in self.region.outputs]
-        # The order says nothing about dimensions of size one, so what is learnt holds only while the same ones are.
-        ones = tuple(size == 1 for layout in results for size in layout.sizes)
-        return _Plan(symbols, table, operands, results, None if is_usual else (orders, ones))
+        return _Plan(symbols, table, operands, results, self._layout_key(given, results))
+
+    def _layout_key(self, given: dict[Node, Any], results: list[_Layout]) -> Hashable | None:
+        """Recorded strides can differ from those of torch's real kernels, so only contiguous ones are trusted."""
+        operands = self.lowered.operands
+        is_as_recorded = all(_is_laid_out_like(given[node], fake(node)) for node in operands)
+        if is_as_recorded and all(view.is_contiguous() for view in self.lowered.results.values()):
+            return None
+        # An order says nothing about dimensions of size one, so what is learnt holds only while the same ones are.
+        shapes = [given[node].shape for node in operands] + [layout.sizes for layout in results]
+        ones = tuple(size == 1 for sizes in shapes for size in sizes)
+        return tuple(_arrangement(given[node].shape, given[node].stride()) for node in operands), ones
 
     def _are_narrow_ids(self, node: Node, tensor: Tensor) -> bool:
         """An embedding takes int32 as it does int64."""
@@ -196,5 +205,12 @@ def _is_traced() -> bool:
     )
 
 
-def _order_of(tensor: Tensor, strides: Sequence[int]) -> tuple[int, ...]:
-    return tuple(dim for dim in outermost_first([stride or 0 for stride in strides]) if tensor.shape[dim] != 1)
+def _arrangement(sizes: Sequence[int], strides: Sequence[int]) -> Hashable:
+    """The order of the dimensions in memory, which of them repeat, and whether there are gaps."""
+    order = outermost_first(strides)
+    return tuple(order), tuple(stride == 0 for stride in strides), tuple(strides) == dense_strides(sizes, order)
+
+
+def _is_laid_out_like(tensor: Tensor, recorded: Tensor) -> bool:
+    sizes, strides = ([example(each) or 0 for each in part] for part in (recorded.shape, recorded.stride()))
+    return _arrangement(tensor.shape, tensor.stride()) == _arrangement(sizes, strides)

@@ -4,12 +4,14 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import volatile_values
 from frostfold.analysis.liveness import functional_twins
+from frostfold.graph.pool import Pool
 from frostfold.graph.program import Program
 from frostfold.runtime.engine import memory
 from frostfold.runtime.engine.calls import NativeRegion
@@ -21,18 +23,23 @@ from frostfold.runtime.engine.plan.views import Constant
 from frostfold.runtime.engine.regions import LoweredRegion, Partitioner
 from frostfold.runtime.provider import Region
 
+_LARGEST_NORM = 1e9
+
 
 class Engine:
     """Takes every op that it has kernels for, and keeps a packed copy of each weight that those read."""
 
-    def __init__(self) -> None:
-        self.machine = this_machine()
+    def __init__(self, pool: Pool | None = None) -> None:
+        """Engines with one `pool` hold equal constants once."""
+        self.machine, self._pool = this_machine(), pool
         self._launcher = launcher_for(self.machine)
         self._lowered: dict[Node, LoweredRegion] = {}
         self._constants: dict[Constant, Tensor] = {}
         #: The tensor that each constant was filled from, so that regions that share one fill it once.
         self._sources: dict[Constant, weakref.ref[Tensor]] = {}
         self._restorable: dict[Node, Constant] = {}
+        #: For each weight that must be moderate, whether it is.
+        self._is_moderate: dict[Node, bool] = {}
         #: Why an op was left to torch, unless that was simply cheaper.
         self.reasons: dict[Node, str] = {}
 
@@ -50,6 +57,7 @@ class Engine:
         partitioner.run(available)
         shared.final_weights = {}
         self.reasons = partitioner.reasons
+        self._is_moderate = dict.fromkeys(shared.must_be_moderate, True)
         self._lowered = {region.nodes[0]: region for region in partitioner.regions}
         return [region.nodes for region in partitioner.regions]
 
@@ -75,7 +83,10 @@ class Engine:
             else weights[node].detach
             for node in region.weights
         }
-        return NativeRegion(region, lowered, constants, getters, self._launcher)
+        for node in self._is_moderate.keys() & weights.keys():
+            self._is_moderate[node] = float(torch.linalg.vector_norm(weights[node].float())) < _LARGEST_NORM
+        is_usable = all(self._is_moderate.get(node, True) for node in region.weights)
+        return NativeRegion(region, lowered, constants, getters, self._launcher if is_usable else None)
 
     def _is_stale(self, constant: Constant, weights: Mapping[Node, Tensor]) -> bool:
         if constant not in self._constants:
@@ -88,13 +99,13 @@ class Engine:
         sizes = [constant.count * constant.dtype.itemsize for constant in constants]
         block, start = memory.allocate(sum(round_up(size, memory.ALIGNMENT) for size in sizes)), 0
         for constant, size in zip(constants, sizes, strict=True):
-            self._constants[constant] = block[start : start + size].view(constant.dtype)
-            start += round_up(size, memory.ALIGNMENT)
-            if constant.weight is None:
-                constant.fill(self._constants[constant], None)
-            else:
-                constant.fill(self._constants[constant], weights[constant.weight])
+            filled = block[start : start + size].view(constant.dtype)
+            constant.fill(filled, None if constant.weight is None else weights[constant.weight])
+            if constant.weight is not None:
                 self._sources[constant] = weakref.ref(weights[constant.weight])
+            self._constants[constant] = filled if self._pool is None else self._pool.constant(filled)
+            if self._constants[constant] is filled:  # otherwise another program holds it, and its place is used again
+                start += round_up(size, memory.ALIGNMENT)
 
 
 def _restored(constant: Constant, stored: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from frostfold.runtime.engine import fusion
 from frostfold.runtime.engine.kernels.elementwise import Elementwise
 from frostfold.runtime.engine.kernels.reductions import Reduce
 from frostfold.runtime.engine.lowering import weights
-from frostfold.runtime.engine.lowering.builder import LOWERINGS, Builder, Shared
+from frostfold.runtime.engine.lowering.builder import FLOATS, LOWERINGS, Builder, Shared
 from frostfold.runtime.engine.native.language import ELEMENTS
-from frostfold.runtime.engine.plan.sizes import Size, Symbol, Unsupported, evaluate, from_sympy
+from frostfold.runtime.engine.plan.sizes import Size, Symbol, Unsupported, evaluate, from_sympy, is_static
 from frostfold.runtime.engine.plan.views import External, View, dense
 from frostfold.runtime.engine.schedule import Schedule
 
@@ -94,6 +94,7 @@ class Partitioner:
             self.reasons[node] = "the engine has no kernel for it"
             return False
         steps, conditions = len(builder.steps), len(builder.conditions)
+        operands = {source: builder.values[source] for source in node.all_input_nodes if source in builder.values}
         try:
             values = self._lower(node, lowering)
         except Unsupported as reason:
@@ -104,8 +105,9 @@ class Partitioner:
             source in self._members or source in self._fixed for source in node.all_input_nodes
         )
         if not values or is_outer_view:
-            del builder.conditions[conditions:]
-            builder.remembered.clear()  # some may rest on those conditions
+            del builder.steps[steps:], builder.conditions[conditions:]
+            builder.values |= operands  # padding points an operand into its own buffer
+            builder.remembered.clear()  # some may rest on what was just undone
             return False
         builder.values |= values
         self._members |= dict.fromkeys(values)
@@ -124,6 +126,8 @@ class Partitioner:
         has_several = isinstance(recorded, (list, tuple))
         first = recorded[0] if has_several and recorded else recorded
         builder.sizes, builder.dtype = self._sizes(first), first.dtype
+        is_storable = builder.dtype in (*FLOATS, torch.bool)
+        builder.require(is_storable or ops.aliased_inputs(node), "its result is neither a float nor a flag")
         result = lowering(builder, *given)
         if not has_several:
             return {node: self._as_recorded(result, recorded)}
@@ -195,7 +199,8 @@ class Partitioner:
         schedule = Schedule(steps, buffers, self._builder.conditions, self._shared.machine)
         if schedule.is_in_bounds:
             integers = {node: size for node, size in self._integers.items() if node in read}
-            symbols = dict(self._origins) if schedule.is_dynamic or integers else {}
+            is_dynamic = schedule.is_dynamic or not is_static(*(view.count for view in operands.values()))
+            symbols = dict(self._origins) if is_dynamic or integers else {}
             nodes = [*self._readers_of(symbols, nodes[0]), *nodes]
             self.regions.append(LoweredRegion(nodes, schedule, operands, results, integers, symbols))
 

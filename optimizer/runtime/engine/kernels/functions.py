@@ -73,7 +73,7 @@ def exp_of_negative(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Operand:
-    return select(abs(x) < 0.34, _exp_parts(x)[1], exp(x) - 1.0)
+    return math_function("copysign", select(abs(x) < 0.34, _exp_parts(x)[1], exp(x) - 1.0), x)
 
 
 def log(x: Value) -> Operand:
@@ -155,6 +155,7 @@ FUNCTIONS: dict[str, Callable[..., Operand]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "fma": fma,
     "neg": operator.neg,
     "abs": abs,
     "maximum": maximum,

@@ -147,4 +147,5 @@ def _narrowed(value: Value, dtype: torch.dtype) -> Value:
         return to_bf16(value)
     if dtype == torch.bool:
         return (~value.equals(0.0)).cast("zext", INT8)
+    assert dtype in (torch.float32, torch.float16), f"no kernel can store {dtype}"
     return value if dtype == torch.float32 else value.cast("fptrunc", HALF)

@@ -53,6 +53,8 @@ FILTER_TRANSFORMS = {
 }
 # No pixel of a patch may be larger than this many times the largest in any one output's window.
 _MOST_UNEVEN = 64.0
+# Below this, and with moderate weights, the transforms cannot overflow.
+_LARGEST = 1e22
 
 
 def _to_domain(d: Sequence[Value]) -> list[Value]:
@@ -92,8 +94,6 @@ class Winograd(Kernel):
     #: [point, panel, channel, column], and the same for the filter as it is: [panel, tap and channel, column].
     panels: View
     direct_panels: View
-    #: One number: the sum of magnitudes in a patch below which the transforms cannot overflow.
-    largest: View
     #: The workspace for a block: [patch, point, channel] and [point, panel, patch, column].
     inputs: View
     sums: View
@@ -195,7 +195,7 @@ class Winograd(Kernel):
             is_stored = (top + y < height) & (left + x < width)
             weakest, strongest = smaller(weakest, select(is_stored, window, math.inf)), larger(strongest, window)
         total = reduce(operator.add, (reduce(operator.add, row) for row in pixels))
-        return (strongest <= weakest * _MOST_UNEVEN) & (total < self.largest.at()[0])
+        return (strongest <= weakest * _MOST_UNEVEN) & (total < _LARGEST)
 
     def _emit_output(
         self, team: Team, patch: Operand, corner: tuple[Operand, ...], panel: Operand, is_even: Value

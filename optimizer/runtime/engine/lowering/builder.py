@@ -44,6 +44,8 @@ class Shared:
     final_weights: dict[Node, Tensor]
     #: Weights as kernels want them, so that each is held once.
     constants: dict[Hashable, Any] = field(default_factory=dict)
+    #: The weights whose kernels differ from torch's if a value is huge or not finite. Torch then gets their region.
+    must_be_moderate: set[Node] = field(default_factory=set)
 
 
 @dataclass(frozen=True)

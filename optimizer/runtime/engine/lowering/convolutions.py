@@ -26,8 +26,6 @@ _FEWEST_IN_A_GROUP = 4
 # The costs that choose between Winograd and a direct conv, in multiplications: of reading one weight from memory, and
 # of transforming one channel at one point of a patch.
 _WEIGHT_COST, _TRANSFORM_COST = 14, 24
-# Below these, Winograd's transforms cannot overflow.
-_LARGEST_WEIGHTS, _LARGEST_PATCH = 1e6, 1e25
 # A block of Winograd patches and their sums should fit in this many floats.
 _BLOCK_FLOATS = 160 * 1024
 
@@ -67,7 +65,7 @@ def conv(
         margins = [(amount, amount) for amount in per_dimension(0 if padding == "valid" else padding, count)]
     b.require(min(*stride, *dilation) > 0, "its geometry is invalid")
     if any(margin != (0, 0) for margin in margins):
-        _require_finite(b, weight)
+        _require_moderate(b, weight)
     counts = [
         (sum(margin) + size - reach - 1) // step + 1
         for margin, size, reach, step in zip(margins, x.sizes[2:], reaches, stride, strict=True)
@@ -93,10 +91,10 @@ def _require_shapes(b: Builder, x: View, weight: View, bias: View | None, groups
     b.require(groups > 0 and weight.sizes[0] % groups == 0, "its geometry is invalid")
 
 
-def _require_finite(b: Builder, weight: View) -> None:
-    """Some of torch's kernels skip the padding, where we multiply zeros. Only an infinite weight can tell."""
-    values = weights.final_values(b, weight)
-    b.require(values is None or math.isfinite(values.sum(dtype=torch.float32)), "its weight is not finite")
+def _require_moderate(b: Builder, weight: View) -> None:
+    """Some of torch's kernels skip the padding where we multiply zeros, and Winograd's transforms could overflow."""
+    if weights.is_weight(weight):
+        b.shared.must_be_moderate.add(weight.buffer.weight)
 
 
 def _direct(b: Builder, source: View, filters: View, bias: View | None, output: View) -> None:
@@ -158,16 +156,12 @@ def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View
         transformed = torch.kron(transform, transform) @ filters.reshape(-1, 9).T.double()
         weights.fill_panels(panels, transformed.view(points, *filters.shape[:2]))
 
-    def fill_limit(limit: Tensor, filters: Tensor) -> None:
-        limit.fill_(_LARGEST_PATCH if torch.linalg.vector_norm(filters) < _LARGEST_WEIGHTS else 0.0)
-
     key = ("winograd", weight, side)
     if key not in b.shared.constants:
-        b.shared.constants[key] = (
-            weights.derived(b, weight, (points, panel_count, inputs, width), torch.float32, fill, None),
-            weights.derived(b, weight, (1,), torch.float32, fill_limit, None),
-        )
-    panels, largest = b.shared.constants[key]
+        sizes = (points, panel_count, inputs, width)
+        b.shared.constants[key] = weights.derived(b, weight, sizes, torch.float32, fill, None)
+    panels = b.shared.constants[key]
+    _require_moderate(b, weight)
 
     block = _patches_per_block(output, side, points * (inputs + panel_count * width), weight)
     # The spare line keeps the rows of a tile, and the points of a patch, out of each other's sets in the cache.
@@ -176,7 +170,7 @@ def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View
     sums = b.temporary((points, panel_count * block * width + spare), torch.float32)
     sums = sums.unflatten(1, panel_count, block * width).unflatten(2, block, width)
     epilogue = with_bias(b, bias, output.sizes)
-    b.add(Winograd(output, epilogue, image, magnitudes, panels, direct, largest, patches, sums, tile))
+    b.add(Winograd(output, epilogue, image, magnitudes, panels, direct, patches, sums, tile))
 
 
 def _patches_per_block(output: View, side: int, floats_per_patch: int, weight: View) -> int:
@@ -200,7 +194,7 @@ def conv_transpose(b: Builder, x: View, weight: View, bias: View | None, *geomet
     b.require(per_dimension(dilation, count) == [1] * count, "it is dilated")
     b.require(all(0 < step <= extent for step, extent in zip(stride, kernel, strict=True)), "its stride leaves gaps")
     b.require(weights.is_weight(weight) and min(padding) >= 0, "its weight is not constant")
-    _require_finite(b, weight)
+    _require_moderate(b, weight)
     counts = [
         (size - 1) * step + extent - 2 * crop + more
         for size, step, extent, crop, more in zip(x.sizes[2:], stride, kernel, padding, extra, strict=True)

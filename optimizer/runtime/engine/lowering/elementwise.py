@@ -67,7 +67,9 @@ def binary(b: Builder, name: str, left: Any, right: Any, factor: Any = 1) -> Vie
         left, right = (_rounded_number(each, b.dtype) for each in (left, right))
     if factor == 1:
         return _arithmetic(b, lambda x, y: apply(name, x, y), left, right)
-    return _arithmetic(b, lambda x, y, alpha: apply(name, x, apply("mul", y, alpha)), left, right, factor)
+    b.require(isinstance(factor, (int, float)), "its factor is dynamic")
+    signed = -factor if name == "sub" else factor
+    return _arithmetic(b, lambda x, y, alpha: apply("fma", y, alpha, x), left, right, signed)
 
 
 def _rounded_number(given: Any, dtype: torch.dtype) -> Any:
@@ -105,6 +107,7 @@ def addcmul(b: Builder, x: View, left: View, right: View, factor: Any) -> View:
 @lowers("pow.Tensor_Scalar")
 def power(b: Builder, x: View, exponent: Any) -> View:
     b.require(exponent in _POWERS, "its exponent is not a small one")
+    b.require(abs(exponent) != 0.5 or b.dtype != torch.float16, "torch takes no square root for it in fp16")
     return _arithmetic(b, _POWERS[exponent], x)
 
 
@@ -209,7 +212,7 @@ def cast(b: Builder, x: View, *options: Any) -> View:
     if x.dtype == b.dtype:
         return x
     b.require(b.dtype == torch.float32 or x.dtype in (*FLOATS, torch.bool), "it would round twice")
-    return _result(b, x, x)
+    return _result(b, apply("ne", x, 0) if b.dtype == torch.bool else x, x)
 
 
 _register_functions()

@@ -80,6 +80,7 @@ def amin(b: Builder, x: View, dims: Any, keepdim: bool) -> View:
 @lowers("linalg_vector_norm")
 def vector_norm(b: Builder, x: View, order: Any, dims: Any, keepdim: bool, _: Any) -> View:
     b.require(order == 2, "it is not the L2 norm")
+    b.require_at_most(2, _count(x, [b.dimension(dim, x.rank) for dim in dims or range(x.rank)]))  # else torch takes abs
     return _plain_reduction(b, x, dims, keepdim, "sum", apply("square", x), lambda _: apply("sqrt", Computed()))
 
 

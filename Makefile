@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-hub test-wheel test-browser test-versions readme fuzz lint format bench bench-precision bench-tool bench-scale bench-memory test-gpu bench-gpu clean
+.PHONY: demo test test-avx2 test-hub test-wheel test-browser test-versions readme fuzz lint format bench bench-precision bench-tool bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -10,6 +10,11 @@ demo: .venv/.dev
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2
+
+# The tests whose kernels or rounding depend on the processor, as one without AVX-512 runs them.
+AVX2 := ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 FROSTFOLD_ISA=avx2
+test-avx2: .venv/.dev
+	$(AVX2) $(BIN)/pytest -q -n 2 tests/precision tests/targets tests/verification tests/api/test_split.py
 
 test-hub: .venv/.dev
 	$(QUIET) $(BIN)/pytest -q -m hub
@@ -52,7 +57,7 @@ bench: .venv/.bench
 bench-precision: .venv/.bench
 	$(QUIET) $(BIN)/python -m benchmarks.precision $(ARGS)
 
-bench-tool bench-scale bench-memory: .venv/.dev
+bench-tool bench-scale bench-memory bench-verifier: .venv/.dev
 	$(QUIET) $(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 
 # These use the machine's own Python and torch, and install nothing.

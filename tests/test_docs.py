@@ -9,7 +9,7 @@ from frostfold.pipeline.names import known_rules
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["new-weights", "freeze", "fusion", "writing-a-rule"])
+@pytest.mark.parametrize("page", ["new-weights", "freeze", "fusion", "verification", "writing-a-rule"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL)

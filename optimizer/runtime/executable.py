@@ -100,7 +100,7 @@ class Executable:
         self.calling.check(flat)
         try:
             outputs = self.run(self._bound.run, flat)
-        except (RuntimeError, IndexError, TypeError) as error:
+        except (RuntimeError, TypeError) as error:
             self.calling.blame_dtypes(flat, error)
             raise
         return tree_unflatten(outputs, self.calling.out_spec)

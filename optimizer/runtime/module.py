@@ -88,6 +88,14 @@ class LoadedProgram(InferenceModule):
             weight = self._weight(name)
             destination[prefix + name] = weight.clone() if self._is_compiled_in(name) else weight
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Torch would take the keys that fit before it raised about the others."""
+        names = self._persistent_names()
+        if strict and state_dict.keys() != set(names):
+            missing, unexpected = sorted(set(names) - state_dict.keys()), sorted(state_dict.keys() - names)
+            raise RuntimeError(f"Missing key(s) in state_dict: {missing}. Unexpected key(s): {unexpected}.")
+        return super().load_state_dict(state_dict, strict, assign)
+
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         _, missing, unexpected, errors = rest
         if metadata.get("assign_to_params_buffers"):

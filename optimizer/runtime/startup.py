@@ -77,7 +77,7 @@ def _failure_of(engine: "Engine", executable: Executable, program: Program) -> s
     state = {node: executable.values[node] for node in volatile_values(program).intersection(program.tensors)}
     try:
         for flat in self_check.example_calls(program):
-            compared = {region: self_check.compared(executable.values[region]) for region in regions}
+            compared = {region: self_check.compared(executable.values[region], program.tensors) for region in regions}
             function = executable.bound_to({**compared, **clone_together(state), **program.other_values()})
             with torch.random.fork_rng(devices=[]):
                 executable.run(function, _copies(flat))

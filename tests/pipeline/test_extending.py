@@ -10,6 +10,7 @@ from frostfold.pipeline import passes
 from frostfold.pipeline.pass_manager import pass_names
 from frostfold.precision import formats, observers
 from frostfold.precision.formats.int8 import Int8
+from frostfold.runtime import provider
 
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 
@@ -18,9 +19,11 @@ PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 def own_registries(monkeypatch):
     monkeypatch.setattr(targets, "_TARGETS", dict(targets._TARGETS))
     monkeypatch.setattr(formats, "_FORMATS", dict(formats._FORMATS))
+    monkeypatch.setattr(provider, "_registered", {})
 
 
-def test_the_examples_run_and_what_they_register_takes_options():
+def test_the_examples_run_and_what_they_register_takes_options(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     defined = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), defined)
     report = frostfold.preview(

@@ -3,17 +3,18 @@
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._pytree import tree_map_only
 
 from frostfold.graph.nodes import aten, example, fake
 from frostfold.graph.tensors import outermost_first, same_layout, with_strides
-from frostfold.runtime.codegen import Function, run_in_torch
+from frostfold.runtime.codegen import Function, callee_of, run_in_torch
 from frostfold.runtime.engine import memory
 from frostfold.runtime.engine.lowering.builder import Step
 from frostfold.runtime.engine.native.threads import Launcher, usable_threads
@@ -50,6 +51,16 @@ class _Plan:
     layout_key: Hashable | None
 
 
+@dataclass(frozen=True)
+class _Packed:
+    unpack: Callable[[], Tensor]
+
+
+def _with_unpacked(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(_Packed, lambda weight: weight.unpack(), (args, kwargs))
+    return op(*args, **kwargs)
+
+
 class NativeRegion:
     """Safe to call from several threads. Its results are always new tensors.
 
@@ -78,21 +89,24 @@ class NativeRegion:
             return self._kept_in_torch(*inputs)
         if plan.layout_key is not None:
             return self._with_torchs_layouts(plan, inputs)
-        return self._run(plan, inputs) or self.in_torch()(*inputs)
+        return self._run(plan, inputs) or self._in_torch(*inputs)
 
     def native(self, inputs: Sequence[Any]) -> list[Tensor] | None:
         """None if torch would compute this call."""
         plan = self._plan(inputs)
         return None if plan is None else self._run(plan, inputs)
 
-    def in_torch(self, change: Callable[[Tensor], Tensor] = lambda weight: weight) -> Function:
-        """This unpacks the weights, which is slow, and holds them for as long as the result lives."""
-        return run_in_torch(self.region)({node: change(restore()) for node, restore in self._weights.items()})
+    @cached_property
+    def _in_torch(self) -> Function:
+        """Unpacks each weight as it is read. That is slow, but needs little memory."""
+        readers = [node for node in self.region.nodes if not self._weights.keys().isdisjoint(node.all_input_nodes)]
+        callees = {node: partial(_with_unpacked, callee_of(node)) for node in readers}
+        return run_in_torch(self.region, callees)({node: _Packed(unpack) for node, unpack in self._weights.items()})
 
     @cached_property
     def _kept_in_torch(self) -> Function:
-        """Inputs that the kernels cannot take tend to come again."""
-        return self.in_torch()
+        """Inputs that the kernels cannot take tend to come again, so this keeps the weights unpacked."""
+        return run_in_torch(self.region)({node: unpack() for node, unpack in self._weights.items()})
 
     def _run(self, plan: _Plan, inputs: Sequence[Any], stamps: int = 0) -> list[Tensor] | None:
         assert self._launch is not None
@@ -107,7 +121,7 @@ class NativeRegion:
         """Torch's results follow the layout of their inputs. The first such call runs in torch, to learn how."""
         orders = self._output_orders.get(plan.layout_key)
         if orders is None or (results := self._run(plan, inputs)) is None:
-            results = self.in_torch()(*inputs)
+            results = self._in_torch(*inputs)
             self._output_orders[plan.layout_key] = [outermost_first(result.stride()) for result in results]
             return results
         pairs = zip(results, orders, strict=True)
@@ -140,7 +154,7 @@ class NativeRegion:
 
         try:
             table = lowered.schedule.table(symbols, {buffer: t.data_ptr() for buffer, t in self._constants.items()})
-        except ZeroDivisionError:
+        except (ZeroDivisionError, OverflowError):
             return None
         if table is None or any(evaluate(size, symbols) != given[node] for node, size in lowered.integers.items()):
             return None
@@ -199,6 +213,8 @@ def _signature(value: Any) -> Hashable | None:
 
 def _is_traced() -> bool:
     """A tracer must see torch's ops, or it would record the results as constants."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
     state = torch._C
     return bool(
         state._len_torch_dispatch_stack() or state._get_tracing_state() or state._are_functorch_transforms_active()

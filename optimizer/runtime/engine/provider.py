@@ -52,10 +52,10 @@ class Engine:
             if node in available:
                 node.target = twin
         fixed = program.tensors.keys() - volatile_values(program)
-        shared = Shared(self.machine, {} if program.weights_may_change else {n: program.tensors[n] for n in fixed})
+        shared = Shared(self.machine, {node: program.tensors[node] for node in fixed}, program.weights_may_change)
         partitioner = Partitioner(program, fixed, shared)
         partitioner.run(available)
-        shared.final_weights = {}
+        shared.weights = {}  # the fills keep `shared` alive
         self.reasons = partitioner.reasons
         self._is_moderate = dict.fromkeys(shared.must_be_moderate, True)
         self._lowered = {region.nodes[0]: region for region in partitioner.regions}

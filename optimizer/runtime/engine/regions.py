@@ -201,10 +201,10 @@ class Partitioner:
             integers = {node: size for node, size in self._integers.items() if node in read}
             is_dynamic = schedule.is_dynamic or not is_static(*(view.count for view in operands.values()))
             symbols = dict(self._origins) if is_dynamic or integers else {}
-            nodes = [*self._readers_of(symbols, nodes[0]), *nodes]
+            nodes = [*self._nodes_that_read(symbols, nodes[0]), *nodes]
             self.regions.append(LoweredRegion(nodes, schedule, operands, results, integers, symbols))
 
-    def _readers_of(self, symbols: Mapping[str, tuple[Node, int | None]], first: Node) -> list[Node]:
+    def _nodes_that_read(self, symbols: Mapping[str, tuple[Node, int | None]], first: Node) -> list[Node]:
         """Nodes that do nothing but make the inputs that give the symbols inputs of the region."""
         readers = []
         with self._graph.inserting_before(first):

@@ -1,15 +1,17 @@
 """The engine's verification, made where it runs: each region beside torch, on the program's own example."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.program import Program
 from frostfold.graph.sample_inputs import InputMaker
+from frostfold.runtime.codegen import run_in_torch
 from frostfold.runtime.engine.calls import NativeRegion
 
 # The relative L2 error that needs no explanation, in roundings of the coarsest dtype in the region.
@@ -33,16 +35,21 @@ def example_calls(program: Program) -> Iterator[list[Any]]:
         yield maker.cases(None)[-1].inputs
 
 
-def compared(region: NativeRegion) -> Callable[..., Sequence[Any]]:
-    """Runs the region both ways, raises `Disagreement` if they differ, and returns torch's results."""
+def compared(region: NativeRegion, weights: Mapping[Node, Tensor]) -> Callable[..., Sequence[Any]]:
+    """Runs the region both ways, raises `Disagreement` if they differ, and returns torch's results.
+
+    Torch gets the weights as they were before packing.
+    """
+    in_torch = run_in_torch(region.region)
     dtypes = {step.kernel.output.dtype for step in region.lowered.schedule.steps}
     allowed = max(_PLAINLY_ROUNDING.get(dtype, 0.0) for dtype in (*dtypes, torch.float32))
 
     def run(*inputs: Any) -> Sequence[Any]:
-        expected, actual = region.in_torch()(*inputs), region.native(inputs)
+        expected, actual = in_torch(weights)(*inputs), region.native(inputs)
         errors = list(map(_error, expected, actual or expected))
         if max(errors) > allowed:
-            nudged = region.in_torch(_nudged)(*(_nudged(x) if isinstance(x, Tensor) else x for x in inputs))
+            nudged_weights = {node: _nudged(weights[node]) for node in region.region.weights}
+            nudged = in_torch(nudged_weights)(*(_nudged(x) if isinstance(x, Tensor) else x for x in inputs))
             for node, error, noise in zip(region.region.outputs, errors, map(_error, expected, nudged), strict=True):
                 if error > max(allowed, _NOISE_FACTOR * noise) or error == math.inf:
                     raise Disagreement(f"'{node.name}' is off by {error:.1e}")

@@ -165,7 +165,7 @@ class _Block:
                 )
             if kernel.is_causal:
                 is_future = lane_numbers(lanes.count) < (first_key + key - first_query).cast("trunc", INT32)
-                score = select(is_future, -math.inf, score)
+                score += select(is_future, -math.inf, 0.0)
             place.store(score, lanes)
             peak.value = larger(peak.value, score)
         (self._peaks + column).store(peak.value, lanes)

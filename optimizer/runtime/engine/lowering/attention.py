@@ -27,6 +27,8 @@ def attention(b: Builder, queries: View, keys: View, values: View, mask: View | 
     b.require(is_static(depth, features) and max(depth, features) <= _WIDEST_HEAD, "its heads are dynamic or wide")
     b.require_sizes(keys.sizes, (*batch, key_heads, key_count, depth))
     b.require_sizes(values.sizes[:-3], batch)
+    if is_causal:  # torch lets a NaN through from the values that no query sees
+        b.require_at_most(key_count, length)
     group = heads // key_heads if has_groups and is_static(heads, key_heads) else 1
     b.require_equal(heads, key_heads * group)
 

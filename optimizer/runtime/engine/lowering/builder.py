@@ -40,8 +40,9 @@ class Shared:
     """What all regions of one program have in common."""
 
     machine: Machine
-    #: The weights whose values will never change, so that a kernel may be chosen by them.
-    final_weights: dict[Node, Tensor]
+    #: The weights that no call writes, and whether they may be replaced later.
+    weights: dict[Node, Tensor]
+    weights_may_change: bool
     #: Weights as kernels want them, so that each is held once.
     constants: dict[Hashable, Any] = field(default_factory=dict)
     #: The weights whose kernels differ from torch's if a value is huge or not finite. Torch then gets their region.

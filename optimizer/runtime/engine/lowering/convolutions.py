@@ -136,7 +136,14 @@ def _winograd_side(b: Builder, weight: View, output: View) -> int | None:
         transforms = _TRANSFORM_COST * patches * (inputs + outputs) if side else 0
         return float(points * (inputs * outputs * math.hypot(patches, _WEIGHT_COST) + transforms))
 
-    return min((None, 2, 4), key=cost)
+    best = min((None, 2, 4), key=cost)
+    return None if best is None or _ignores_taps(weights.values_of(b, weight)) else best
+
+
+def _ignores_taps(filters: Tensor) -> bool:
+    """As a masked conv does. Winograd would let the rounding of the hidden pixels through."""
+    is_used = filters.flatten(2).any(1)
+    return bool((is_used.any(1) & ~is_used.all(1)).any())
 
 
 def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View, margins: Margins, side: int) -> None:

@@ -63,8 +63,11 @@ def activation(b: Builder, name: str, x: View) -> View:
 
 
 def binary(b: Builder, name: str, left: Any, right: Any, factor: Any = 1) -> View:
-    if name in ("add", "sub") and b.dtype in FLOATS:  # in half precision, torch rounds a number before adding it
+    b.require_floats()
+    if name in ("add", "sub"):  # in half precision, torch rounds a number before adding it
         left, right = (_rounded_number(each, b.dtype) for each in (left, right))
+    if name in ("mul", "div") and isinstance(right, View) and right.rank == 0:  # but it multiplies by one in fp32
+        return _result(b, apply(name, _number(b, left, b.dtype), right), left, right)
     if factor == 1:
         return _arithmetic(b, lambda x, y: apply(name, x, y), left, right)
     b.require(isinstance(factor, (int, float)), "its factor is dynamic")

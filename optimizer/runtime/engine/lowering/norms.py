@@ -132,8 +132,9 @@ def _last_dims(b: Builder, x: View, sizes: Sequence[Size]) -> list[int]:
 def layer_norm(b: Builder, x: View, sizes: Any, gain: View | None, shift: View | None, epsilon: float, *_: Any) -> View:
     b.require_floats(x, gain, shift)
     dims = _last_dims(b, x, sizes)
-    count, offset = _count(x, dims), apply("sub", x, _first_along(x, dims))
-    centred = apply("sub", offset, divided(Computed(0), count))
+    count, first = _count(x, dims), _first_along(x, dims)
+    offset = apply("sub", x, first)
+    centred = apply("sub", x, apply("add", first, divided(Computed(0), count)))
     scale = apply("rsqrt", apply("add", divided(Computed(1), count), epsilon))
     result = _affine(apply("mul", centred, scale), gain, shift)
     return reduce(b, x, dims, [("sum", offset), ("sum", apply("square", centred))], result, b.dtype, spans=True)
@@ -175,8 +176,8 @@ def group_norm(
         return reduce(b, sums, [2], [("sum", sums)], divided(Computed(), count), torch.float32, spans=False)
 
     first = for_each_channel(_first_along(x.unflatten(1, groups, members), range(2, x.rank + 1)))
-    offset = apply("sub", x, first)
-    centred = apply("sub", offset, for_each_channel(group_mean(offset)))
+    mean = apply("add", first.unflatten(1, groups, members), group_mean(apply("sub", x, first)))
+    centred = apply("sub", x, for_each_channel(mean))
     scale = for_each_channel(apply("rsqrt", apply("add", group_mean(apply("square", centred)), epsilon)))
     gain, shift = (vector and per_channel(vector, x.rank) for vector in (gain, shift))
     return b.compute(_affine(apply("mul", centred, scale), gain, shift), x.sizes, b.dtype)

@@ -42,9 +42,10 @@ def is_weight(view: View) -> bool:
     return isinstance(view.buffer, Weight) and is_static(view.offset, *view.sizes, *view.strides)
 
 
-def final_values(b: Builder, view: View) -> Tensor | None:
-    """The whole weight behind a view, unless it is no weight or may be replaced."""
-    return b.shared.final_weights.get(view.buffer.weight) if is_weight(view) else None
+def values_of(b: Builder, view: View) -> Tensor:
+    """What a view of a weight shows now."""
+    node = view.buffer.weight
+    return _shown_by(view, weight_view(b.shared, node), b.shared.weights[node])
 
 
 def _shown_by(view: View, whole: View, weight: Tensor) -> Tensor:
@@ -97,9 +98,9 @@ def rearranged(b: Builder, view: View, dtype: torch.dtype) -> View:
 
 def narrowest_dtype(b: Builder, view: View) -> torch.dtype:
     """Many fp32 checkpoints hold only values of bf16 or fp16."""
-    weight = final_values(b, view)
-    if view.dtype != torch.float32 or weight is None:
+    if view.dtype != torch.float32 or b.shared.weights_may_change:
         return view.dtype
+    weight = b.shared.weights[view.buffer.weight]
     flat = weight.permute(weight_view(b.shared, view.buffer.weight).memory_order).reshape(-1)
     bits = flat.numpy().view(np.uint32)
     if np.bitwise_or.reduce(bits[:_SAMPLED]) & 0x1FFF:

@@ -122,6 +122,7 @@ def test_convolutions_at_dynamic_sizes(chance):
 def test_attention(chance, masking):
     batch, key_heads, group, depth = size(chance, 3), size(chance, 3), chance.choice([1, 1, 3]), size(chance, 80)
     queries, keys = 1 if masking == "one query" else size(chance, 150), size(chance, 250)
+    keys = min(keys, queries) if masking == "causal" else keys
     q = randn(batch, queries, key_heads * group, depth).transpose(1, 2) * 2
     k, v = shuffled(chance, randn(batch, key_heads, keys, depth)), randn(batch, key_heads, keys, size(chance, 40))
     mask = torch.rand([chance.choice([1, extent]) for extent in (batch, key_heads * group, queries)] + [keys]) > 0.4

@@ -53,9 +53,11 @@ class Entry:
     def onnx(self) -> Path:
         path = self._stem.with_suffix(".onnx")
         if not path.exists():
-            sample = self.sample
-            example = {"kwargs": sample.example or sample.inputs, "dynamic_shapes": sample.dynamic_shapes}
-            torch.onnx.export(sample.module, (), path, verbose=False, **example)
+            try:
+                torch.onnx.export(self.sample.export(), f=path, verbose=False)
+            except torch.onnx.OnnxExporterError:  # as for T5 and Swin, which the older, tracing exporter takes
+                names, inputs = list(self.inputs), tuple(self.inputs.values())
+                torch.onnx.export(Flat(self.sample.module, names).eval(), inputs, path, input_names=names, dynamo=False)
         return path
 
     def _optimized(self, target: str) -> Path:

@@ -13,6 +13,7 @@ from frostfold.analysis.effects import under_mode_switch
 from frostfold.graph.nodes import arguments, aten, example, expression, fake, is_getitem, is_tensor
 from frostfold.graph.program import Program
 from frostfold.runtime.engine import fusion
+from frostfold.runtime.engine.copy_elision import without_copies
 from frostfold.runtime.engine.kernels.elementwise import Elementwise
 from frostfold.runtime.engine.kernels.reductions import Reduce
 from frostfold.runtime.engine.lowering import weights
@@ -189,7 +190,7 @@ class Partitioner:
             steps = fusion.needed(builder.steps, (view.buffer for view in results.values()))
             # A lookup that nothing reads must still raise, so torch gets a region that has one.
             if steps and not fusion.drops_a_lookup(builder.steps, steps):
-                self._add(nodes, results, fusion.fused(steps))
+                self._add(nodes, results, without_copies(fusion.fused(steps)))
         self._begin()
 
     def _add(self, nodes: list[Node], results: dict[Node, View], steps: Any) -> None:

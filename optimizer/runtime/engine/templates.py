@@ -64,6 +64,11 @@ def views_of(kernel: Kernel) -> list[View]:
     return [part for part in parts_of(kernel) if isinstance(part, View)]
 
 
+def with_all_views(kernel: Kernel, change: Callable[[View], View]) -> Kernel:
+    changed: Kernel = _rebuilt(kernel, lambda part: change(part) if isinstance(part, View) else part)
+    return changed
+
+
 def parts_of(item: Any) -> list[Any]:
     """The item, and all that it is made of down to its views."""
     found = [item]

@@ -109,6 +109,21 @@ def test_transposed_convolution(chance, dims):
     agrees(chance, Model(lambda m, x: m.layer(x), layer=layer), x, kernel="product")
 
 
+def test_a_skip_connection_is_joined_and_padded_without_a_copy(chance):
+    channels = 3 + size(chance, 20)
+    down, up = nn.Conv2d(3, channels, 1), nn.ConvTranspose2d(channels, channels, 2, 2)
+    last = nn.Conv2d(2 * channels, size(chance), 3, padding=1)
+
+    def forward(m, x):
+        skip = m.down(x).relu()
+        return m.last(torch.cat([skip, m.up(F.max_pool2d(skip, 2))], 1))
+
+    x = randn(size(chance, 3), 3, 2 + 2 * size(chance, 9), 2 + 2 * size(chance, 9))
+    engine = agrees(chance, Model(forward, down=down, up=up, last=last), x, kernel="product")
+    (region,) = engine.regions
+    assert not any(step.node.target is torch.ops.aten.cat.default for step in region.lowered.schedule.steps)
+
+
 def test_convolutions_at_dynamic_sizes(chance):
     layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 3, 1, 1, groups=8)]
     layers += [nn.ConvTranspose2d(8, 5, 2, 2), nn.Upsample(scale_factor=2), nn.AdaptiveAvgPool2d(1)]

@@ -8,7 +8,8 @@ from typer import Argument
 
 import frostfold
 from frostfold_cli import flags
-from frostfold_cli.terminal import running, show, show_json
+from frostfold_cli.presenting import Sections, show_each
+from frostfold_cli.terminal import running
 from frostfold_cli.views import differences, results
 
 
@@ -28,16 +29,17 @@ def diff(
     """
     with running(as_json, quiet) as progress:
         progress("Comparing")
-        difference = frostfold.diff(a, b)
-    if as_json:
-        show_json(difference)
-    elif difference.identical:
-        show(Text("No differences in signature, graph or weights."))
-    else:
-        show(
-            results.totals(difference.before, difference.after),
-            results.ops(difference.before, difference.after, everything),
-            differences.signature(difference.signature),
-            differences.weights(difference.weights, everything),
-            *differences.graph(difference.hunks, everything),
-        )
+        found = {name: frostfold.diff(*pair) for name, pair in frostfold.matching_programs(a, b).items()}
+    show_each(found, lambda difference: _sections(difference, everything), as_json)
+
+
+def _sections(difference: frostfold.Difference, everything: bool) -> Sections:
+    if difference.identical:
+        return [Text("No differences in signature, graph or weights.")]
+    return [
+        results.totals(difference.before, difference.after),
+        results.ops(difference.before, difference.after, everything),
+        differences.signature(difference.signature),
+        differences.weights(difference.weights, everything),
+        *differences.graph(difference.hunks, everything),
+    ]

@@ -13,7 +13,7 @@ import frostfold
 
 Command = Callable[..., None]
 
-Model = Annotated[Path, Argument(metavar="MODEL.pt2", help="A file written by torch.export.save.", show_default=False)]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A .pt2 file, or an exported folder.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the report.")]
 Quiet = Annotated[bool, Option("-q", "--quiet", help="Print only warnings, failures and errors.")]
 NoProgress = Annotated[bool, Option("-q", "--quiet", help="Show no progress.")]

@@ -1,5 +1,8 @@
 """`frostfold inspect`"""
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Group
@@ -7,7 +10,8 @@ from typer import Option
 
 import frostfold
 from frostfold_cli import flags
-from frostfold_cli.terminal import running, show, show_json
+from frostfold_cli.presenting import Sections, report_files, show_each
+from frostfold_cli.terminal import running
 from frostfold_cli.views import contents, folding, results
 
 
@@ -35,28 +39,41 @@ def inspect(
       frostfold inspect model.pt2 --show-folded
       frostfold inspect model.pt2 --why encoder.layers.0.norm
     """
-    record: object
+    records: dict[str, Any]
+    view: Callable[[Any], Sections]
+    written: list[Path] = []
     with running(as_json, quiet, ("Reading", "Rewriting")) as progress:
         if report and not show_folded:
             raise frostfold.UnusableInput("--report needs --show-folded.")
         if show_folded and why is not None:
             raise frostfold.UnusableInput("Pass --show-folded or --why, not both.")
         if why is not None:
-            record = answer = frostfold.why(model, why, progress=progress, **options)
-            sections = list(folding.explanation(answer, everything))
+            records = {why: frostfold.why(model, why, progress=progress, **options)}
+            view = partial(folding.explanation, everything=everything)
         elif show_folded:
-            record = planned = frostfold.preview(model, report=report, progress=progress, **options)
-            sections = [*folding.trees(planned, everything), *folding.near_misses(planned, everything)]
-            sections.append(results.totals(planned.before, planned.after))
-            if notes := [*results.warnings(planned), *results.written(report or [])]:
-                sections.append(Group(*notes))
+            programs = frostfold.programs(model)
+            pages = report_files(report or [], programs)
+            records = {
+                name: frostfold.preview(path, report=pages[name], progress=progress, **options)
+                for name, path in programs.items()
+            }
+            view, written = partial(_plan, everything=everything), [page for each in pages.values() for page in each]
         elif options.keys() - frostfold.flags_of(frostfold.ReadOptions):
             raise frostfold.UnusableInput("The options that steer folding need --show-folded or --why.")
         else:
-            record = summary = frostfold.inspect(model)
-            views = contents.overview, contents.modules, contents.ops
-            sections = [section for view in views if (section := view(summary, everything))]
-    if as_json:
-        show_json(record)
-    else:
-        show(*sections)
+            records = {name: frostfold.inspect(path) for name, path in frostfold.programs(model).items()}
+            view = partial(_summary, everything=everything)
+    show_each(records, view, as_json, [Group(*results.written(written))] if written else [])
+
+
+def _plan(planned: frostfold.Report, everything: bool) -> Sections:
+    return [
+        *folding.trees(planned, everything),
+        *folding.near_misses(planned, everything),
+        results.totals(planned.before, planned.after),
+        Group(*results.warnings(planned)) if planned.warnings else None,
+    ]
+
+
+def _summary(summary: frostfold.Inspection, everything: bool) -> Sections:
+    return [view(summary, everything) for view in (contents.overview, contents.modules, contents.ops)]

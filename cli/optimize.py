@@ -15,7 +15,7 @@ from frostfold_cli.terminal import running
 def optimize(
     model: flags.Model,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="OUT.pt2", help="[default: MODEL.frozen.pt2]")
+        Path | None, Option("-o", "--output", metavar="OUT", help="[default: MODEL.frozen.pt2, or FOLDER.frozen]")
     ] = None,
     *,
     report_paths: flags.Reports = None,
@@ -23,7 +23,7 @@ def optimize(
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
-    """Fold and rewrite a program, verify it and write it.
+    """Fold and rewrite a model's programs, verify them and write them.
 
     \b
     Examples:
@@ -33,7 +33,16 @@ def optimize(
       frostfold optimize model.pt2 --report report.html --report report.md
       frostfold optimize model.pt2 --keep 'classifier.*' --pin input_ids.0=1
     """
-    output = output or model.parent / f"{model.name.removesuffix('.pt2')}.frozen.pt2"
+    output = output or _beside(model)
     with running(as_json, quiet, STEPS) as progress:
-        report = frostfold.optimize(model, output, report=report_paths, progress=progress, **options).report
-    present(report, report_paths or [], as_json, quiet)
+        result = frostfold.optimize(model, output, report=report_paths, progress=progress, **options)
+    present({name: each.report for name, each in result.programs.items()}, report_paths or [], as_json, quiet)
+
+
+def _beside(model: Path) -> Path:
+    if model.is_dir():
+        named = model if model.name not in ("", "..") else model.resolve()
+        return named.parent / f"{named.name}.frozen"
+    if model.parent.is_file():
+        model = frostfold.path_for(model.parent, model.name)
+    return model.parent / f"{model.name.removesuffix('.pt2')}.frozen.pt2"

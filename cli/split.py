@@ -30,5 +30,9 @@ def split(
       frostfold split model.pt2 -o halves
     """
     with running(as_json, quiet, STEPS) as progress:
-        halves = frostfold.split(model, output, fold_constructors=fold_constructors, progress=progress, **options)
-    present(halves.report, [], as_json, quiet)
+        programs, reports = frostfold.programs(model), {}
+        for name, path in programs.items():
+            folder = output / name if len(programs) > 1 else output
+            halves = frostfold.split(path, folder, fold_constructors=fold_constructors, progress=progress, **options)
+            reports[name] = halves.report
+    present(reports, [], as_json, quiet)

@@ -21,6 +21,7 @@ from frostfold.common.option_sets import (
 from frostfold.common.options import Flag, flags_of
 from frostfold.common.sizes import format_size
 from frostfold.common.version import VERSION as __version__
+from frostfold.files.models import matching_programs, path_for, programs
 from frostfold.report import digest, recipes
 from frostfold.report.files import write_report
 from frostfold.report.records import (
@@ -36,6 +37,7 @@ from frostfold.report.records import (
     Line,
     Link,
     Report,
+    Several,
     StepTiming,
     Summary,
     Timing,
@@ -50,7 +52,7 @@ if TYPE_CHECKING:
     from frostfold.api.diff import diff
     from frostfold.api.freeze import FrozenModule, freeze
     from frostfold.api.fuse import fuse
-    from frostfold.api.load import load
+    from frostfold.api.load import load, load_all
     from frostfold.api.optimize import optimize
     from frostfold.api.preview import preview
     from frostfold.api.result import Result
@@ -70,6 +72,7 @@ _HOMES = {
     "freeze": "freeze",
     "fuse": "fuse",
     "load": "load",
+    "load_all": "load",
     "Result": "result",
     "optimize": "optimize",
     "preview": "preview",
@@ -105,6 +108,7 @@ __all__ = [
     "ReadOptions",
     "Report",
     "Result",
+    "Several",
     "SplitOptions",
     "StepTiming",
     "Summary",
@@ -126,9 +130,13 @@ __all__ = [
     "fuse",
     "inspect",
     "load",
+    "load_all",
+    "matching_programs",
     "observe",
     "optimize",
+    "path_for",
     "preview",
+    "programs",
     "recipes",
     "split",
     "to_json",

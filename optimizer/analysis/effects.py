@@ -92,9 +92,9 @@ class Effects:
 
     @cached_property
     def written(self) -> set[Node]:
-        """The volatile values that the program itself may write."""
+        """The volatile values that the program, or another of its model, may write."""
         writes = (target for node in self._program.graph.nodes for target in ops.written_inputs(node))
-        return _sharing_storage(self._program, [*self._program.written_back(), *writes])
+        return _sharing_storage(self._program, [*self._program.written_back(), *_shared_state(self._program), *writes])
 
     @cached_property
     def exposed(self) -> set[Node]:
@@ -104,7 +104,7 @@ class Effects:
 
 def volatile_values(program: Program) -> set[Node]:
     """Values that change, or whose storage is read directly."""
-    targets = list(program.written_back())
+    targets = [*program.written_back(), *_shared_state(program)]
     for node in program.graph.nodes:
         targets += node.all_input_nodes if ops.reads_storage(node) else ops.written_inputs(node)
     exposed = _exposed_weights(program)
@@ -112,6 +112,10 @@ def volatile_values(program: Program) -> set[Node]:
     if exposed and targets:  # the caller may pass back state that an earlier call returned
         volatile.update(aliases(filter(is_tensor, program.user_inputs)))
     return volatile
+
+
+def _shared_state(program: Program) -> list[Node]:
+    return [node for node, name in program.weights.items() if name in program.shared_state]
 
 
 def _exposed_weights(program: Program) -> list[Node]:

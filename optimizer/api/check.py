@@ -1,5 +1,8 @@
 """`check`: the gates that a CI job holds a file to. Torch is imported only for those that need it."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -9,6 +12,7 @@ from frostfold.common.options import Options, StrPath, as_tuple
 from frostfold.common.sizes import format_size, parse_size
 from frostfold.common.version import VERSION
 from frostfold.files.container import open_archive
+from frostfold.files.models import programs
 from frostfold.files.provenance import Provenance
 from frostfold.files.raw_weights import RawWeights
 from frostfold.inspection.listing import Listing, Op
@@ -19,6 +23,17 @@ from frostfold.report.records import Check, Gate
 
 # The options with which a run leaves work undone.
 _RESTRAINTS = ("exact", "skip", "keep", "max_growth")
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One program of the model."""
+
+    name: str
+    path: Path
+    ops: list[Op]
+    recorded: Provenance
+    files: list[Path]
 
 
 def check(
@@ -36,13 +51,19 @@ def check(
         raise UnusableInput("There is nothing to check. Pass --frozen, --forbid, --max-size or --max-ops.")
     if not frozen and chosen.steers_folding:
         raise UnusableInput("The options that steer folding need --frozen.")
-    with open_archive(Path(source)) as archive:
-        ops, recorded = Listing(archive.document["graph_module"]).ops, archive.provenance
-        (raw := RawWeights(archive)).require_intact()
-        size = sum(path.stat().st_size for path in (archive.path, raw.sidecar) if path)
+    parts = [_open(name, path) for name, path in programs(source).items()]
+    ops = [op for part in parts for op in part.ops]
+    size = sum(path.stat().st_size for path in {file for part in parts for file in part.files})
+
+    def gate(flag: str, breaches: Callable[[_Part], list[str]]) -> Gate:
+        return Gate(
+            flag, [f"{p.name}: {breach}" if len(parts) > 1 else breach for p in parts for breach in breaches(p)]
+        )
 
     present = {name for op in ops for name in spellings(op)}
-    gates = [Gate(f"--forbid {typed}", _uses(resolve_op(typed, present, chosen.imports), ops)) for typed in forbidden]
+    gates = [
+        gate(f"--forbid {typed}", partial(_uses, resolve_op(typed, present, chosen.imports))) for typed in forbidden
+    ]
     if max_size is not None:
         excess = size - parse_size(max_size)
         breach = f"the program takes {format_size(size)}, which is {format_size(excess)} too much"
@@ -51,13 +72,19 @@ def check(
         breach = f"the program has {digest.counted(len(ops), 'op')}, which is {len(ops) - max_ops:,} too many"
         gates.append(Gate(f"--max-ops {max_ops}", [breach] if len(ops) > max_ops else []))
     if frozen:
-        left = [] if _was_finished_by_another_release(recorded, chosen) else _left_to_fold(source, options, recorded)
-        gates.insert(0, Gate("--frozen", left))
+        gates.insert(0, gate("--frozen", partial(_left_to_fold, options, chosen)))
     return Check(not any(gate.breaches for gate in gates), gates)
 
 
-def _uses(name: str, ops: list[Op]) -> list[str]:
-    found = (op for op in ops if name in spellings(op))
+def _open(name: str, path: Path) -> _Part:
+    with open_archive(path) as archive:
+        (raw := RawWeights(archive)).require_intact()
+        files = [file for file in (archive.path, raw.sidecar) if file]
+        return _Part(name, path, Listing(archive.document["graph_module"]).ops, archive.provenance, files)
+
+
+def _uses(name: str, part: _Part) -> list[str]:
+    found = (op for op in part.ops if name in spellings(op))
     uses = []
     for group in digest.grouped(found, lambda op: (op.kind, digest.any_layer(op.module))):
         module = digest.shared_name(op.module for op in group)
@@ -74,12 +101,14 @@ def _was_finished_by_another_release(recorded: Provenance, chosen: Options) -> b
     return not asks_for_more and all(recorded.options.get(name) == asked[name] for name in _RESTRAINTS)
 
 
-def _left_to_fold(source: StrPath, options: CheckOptions, recorded: Provenance) -> list[str]:
+def _left_to_fold(options: CheckOptions, chosen: Options, part: _Part) -> list[str]:
+    if _was_finished_by_another_release(part.recorded, chosen):
+        return []
     from frostfold.api.preview import preview
 
-    skipped = [*as_tuple(options.get("skip") or ()), *_not_held_against(recorded)]
+    skipped = [*as_tuple(options.get("skip") or ()), *_not_held_against(part.recorded)]
     judged: CheckOptions = {**options, "skip": skipped}
-    report = preview(source, **judged)
+    report = preview(part.path, **judged)
     groups = digest.folded_groups(report)
     left = [f"would fold {digest.group_name(group)}{digest.times(len(group))}" for group in groups]
     return left + [f"would apply {rule}{digest.times(count)}" for rule, count in report.rule_counts.most_common()]

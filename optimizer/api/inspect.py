@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from frostfold.common.options import StrPath
-from frostfold.files import layout
 from frostfold.files.container import open_archive
 from frostfold.files.raw_weights import RawWeights
 from frostfold.inspection.listing import Listing
@@ -15,6 +14,6 @@ def inspect(path: StrPath) -> Inspection:
     """Sees a weight that is missing or cut short, but reads none. A graph-only file needs no weights beside it."""
     with open_archive(Path(path)) as archive:
         listing = Listing(archive.document["graph_module"])
-        if not archive.external or layout.weights_path(archive.path).exists():
+        if not archive.external or archive.weights_path.exists():
             RawWeights(archive)
         return summarize_archive(archive, listing)

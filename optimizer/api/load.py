@@ -1,18 +1,24 @@
-"""`load`"""
+"""`load` and `load_all`"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from frostfold.common.gc_pause import collector_paused
 from frostfold.common.options import StrPath
 from frostfold.common.user_modules import import_modules
+from frostfold.files.models import programs
+from frostfold.graph.pool import Pool
+from frostfold.graph.program import Program
 from frostfold.runtime.module import LoadedProgram
 from frostfold.runtime.startup import EngineChoice, engine_choice
 from frostfold.serialization.checkpoint import require_data
 from frostfold.serialization.placement import on_own_device
 from frostfold.serialization.reader import read
+from frostfold.serialization.sources import written_weights
 
 
 def load(
@@ -22,5 +28,30 @@ def load(
     chosen = engine_choice(engine)
     import_modules(imports)
     with collector_paused():
-        program = on_own_device(require_data(read(Path(path), trust_pickle=trust_pickle)))
-        return LoadedProgram(program, engine=chosen)
+        return LoadedProgram(_read(programs(path).get("model", Path(path)), trust_pickle), engine=chosen)
+
+
+def load_all(
+    path: StrPath, *, engine: EngineChoice = "auto", imports: str | Iterable[str] = (), trust_pickle: bool = False
+) -> dict[str, nn.Module]:
+    """Open every program of an archive or a folder, by name. They share their weights and their state."""
+    chosen = engine_choice(engine)
+    import_modules(imports)
+    parts, pool = programs(path), Pool()
+    state = written_weights(parts.values())
+    modules: dict[str, nn.Module] = {}
+    with collector_paused():
+        for name, part in parts.items():
+            program = replace(_read(part, trust_pickle), shared_state=state)
+            modules[name] = LoadedProgram(program, engine=chosen, pool=pool)
+            modules[name].register_load_state_dict_pre_hook(_refuse_weights)
+    return modules
+
+
+def _read(path: Path, trust_pickle: bool) -> Program:
+    return on_own_device(require_data(read(path, trust_pickle=trust_pickle)))
+
+
+def _refuse_weights(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    if any(key.startswith(prefix) for key in state):
+        raise RuntimeError("These programs share their weights, so one cannot take others. Set state in its buffers.")

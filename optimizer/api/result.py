@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from torch.export import ExportedProgram
 
@@ -25,7 +26,9 @@ class WrittenProgram:
     For that it keeps them open, except on Windows, where an open file cannot be replaced.
     """
 
-    def __init__(self, files: list[Path], fingerprint: str, trust_pickle: bool) -> None:
+    def __init__(self, files: list[Path], fingerprint: str, trust_pickle: bool, name: str | None = None) -> None:
+        """`name` is the program's, if the archive has several."""
+        self._name = name or ""
         self._path, self._fingerprint, self._trust_pickle = files[0].absolute(), fingerprint, trust_pickle
         stack = ExitStack()
         weakref.finalize(self, stack.close)
@@ -48,7 +51,7 @@ class WrittenProgram:
     def _read_at(self, path: Path) -> Program:
         changed = f"{self._path} has changed since it was written, so this result's program is gone."
         try:
-            program = read(path, trust_pickle=self._trust_pickle)
+            program = read(path / self._name, trust_pickle=self._trust_pickle)
         except UnusableInput as error:
             raise UnusableInput(f"{changed} {error}") from error
         if program.fingerprint != self._fingerprint:
@@ -62,6 +65,17 @@ class Result:
 
     report: Report
     _made: Program | WrittenProgram = field(repr=False)
+    _several: dict[str, "Result"] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of_several(cls, results: dict[str, "Result"]) -> Self:
+        first = next(iter(results.values()))
+        return cls(first.report, first._made, results)
+
+    @property
+    def programs(self) -> dict[str, "Result"]:
+        """The result for each program of the model, by name. `report` and `program` are those of the first."""
+        return self._several or {"model": self}
 
     @cached_property
     def program(self) -> ExportedProgram:

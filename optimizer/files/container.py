@@ -13,9 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from frostfold.common.errors import UnusableInput, first_line, using_scratch_space
+from frostfold.common.errors import UnusableInput, first_line, suggestion, using_scratch_space
 from frostfold.common.gc_pause import collector_paused
-from frostfold.files import layout, limits, screening, wrong_file
+from frostfold.files import layout, limits, manifest, screening, wrong_file
 from frostfold.files.mapping import map_spans
 from frostfold.files.provenance import Provenance
 from frostfold.files.stamps import FileStamp
@@ -31,8 +31,8 @@ class Archive:
     Each part is read when it is first asked for, and only once. JSON has been screened and is within the limits.
     """
 
-    def __init__(self, path: Path, file: IO[bytes], opened: zipfile.ZipFile) -> None:
-        self.path, self._file, self._zip = path, file, opened
+    def __init__(self, path: Path, file: IO[bytes], opened: zipfile.ZipFile, chosen: str | None = None) -> None:
+        self.path, self._file, self._zip, self._chosen = path, file, opened, chosen
         self.stamp = FileStamp.of(path)
         self.size = path.stat().st_size
         files = {info.filename.replace("\\", "/"): info for info in opened.infolist()}
@@ -123,16 +123,27 @@ class Archive:
                 raise self.damaged(f"'{member}' fails its checksum")
 
     @cached_property
-    def model(self) -> str:
-        """The program that `torch.export.load` returns, or the only one."""
+    def models(self) -> list[str]:
+        """The names of its programs. The one that `torch.export.load` returns comes first."""
         graphs = (name for name in self.members if name.startswith("models/") and name.endswith(".json"))
-        models = [name.removeprefix("models/").removesuffix(".json") for name in graphs]
-        if "model" in models or len(models) == 1:
-            return "model" if "model" in models else models[0]
-        if models:
-            raise self.error(
-                f"holds several programs ({', '.join(models)}) and none is called 'model'. Save one of them alone."
-            )
+        names = (layout.plain_name(name.removeprefix("models/").removesuffix(".json")) for name in graphs)
+        return sorted(names, key=lambda name: name != "model")
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether it has several programs, and was not opened by the path of one of them."""
+        return self._chosen is None and len(self.models) > 1
+
+    @cached_property
+    def model(self) -> str:
+        """The program that was asked for, or the only one."""
+        if self.is_ambiguous:
+            raise _several(self.path, {name: self.path / name for name in self.models})
+        if self._chosen is not None and self._chosen not in self.models:
+            known = f"It holds {', '.join(self.models) or 'none'}."
+            raise self.error(f"has no program '{self._chosen}'.{suggestion(self._chosen, self.models)} {known}")
+        if self.models:
+            return self._chosen or self.models[0]
         if any(name.startswith(layout.COMPILED) for name in self.members):
             raise self.error(f"is an AOTInductor package, which holds only compiled code. {wrong_file.HOW_TO_EXPORT}")
         raise self.damaged(f"'{layout.graph_member('model')}' is missing")
@@ -159,16 +170,25 @@ class Archive:
 
     @cached_property
     def stored_provenance(self) -> dict[str, Any]:
-        recorded: dict[str, Any] = self._json(layout.PROVENANCE) if layout.PROVENANCE in self.members else {}
+        member = layout.provenance_member(self.model, len(self.models))
+        recorded: dict[str, Any] = self._json(member) if member in self.members else {}
         if recorded.get("format", 0) > layout.FORMAT_VERSION:
             raise self.error("was written by a newer frostfold. Upgrade frostfold.")
         options = recorded.get("options", {})
         numbers = (recorded.get("source_weight_bytes", 0), options.get("max_error", 0))
         if not all(isinstance(number, (int, float)) for number in numbers):
-            raise self.damaged(f"'{layout.PROVENANCE}' holds something else for a number")
+            raise self.damaged(f"'{member}' holds something else for a number")
         for name in layout.checked(recorded.get("rules", []), list):
             layout.text(name)
         return recorded
+
+    @property
+    def weights_path(self) -> Path:
+        """Where its safetensors file is, if it has one."""
+        shared = self.provenance.shared_weights
+        if shared and shared["file"]:
+            return self.path.with_name(layout.plain_name(shared["file"]))
+        return layout.weights_path(self.path)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -176,17 +196,34 @@ class Archive:
         checksums = sorted((name, info.CRC) for name, info in self.members.items() if name != layout.SERIALIZATION_ID)
         digest = self._graph[1].copy()
         digest.update(repr(checksums).encode())
+        if len(self.models) > 1:  # two programs may have one graph, and other weights
+            digest.update(self.model.encode())
         return digest.hexdigest()
 
     @cached_property
     def payloads(self) -> dict[str, layout.Payload]:
         """Where and how each weight is stored, by name. Torch up to 2.8 recorded none of this."""
-        folders = (folder for folder in layout.TENSOR_FOLDERS if folder.pickle(self.model) not in self.members)
+        return self._payloads_of(self.model)
+
+    def _payloads_of(self, model: str) -> dict[str, layout.Payload]:
+        folders = (folder for folder in layout.TENSOR_FOLDERS if folder.pickle(model) not in self.members)
         return {
             name: layout.Payload(folder.path + entry["path_name"], entry["tensor_meta"], bool(entry["use_pickle"]))
             for folder in folders
-            for name, entry in self._json(folder.config(self.model))["config"].items()
+            for name, entry in self._json(folder.config(model))["config"].items()
         }
+
+    @property
+    def extras(self) -> list[str]:
+        """The members that belong to no program, and not to the format."""
+        taken = {*layout.MARKERS, layout.SERIALIZATION_ID, layout.PROVENANCE}
+        for model in self.models:
+            taken |= {layout.graph_member(model), layout.example_member(model)}
+            taken.add(layout.provenance_member(model, len(self.models)))
+            taken.update(part for each in layout.TENSOR_FOLDERS for part in (each.config(model), each.pickle(model)))
+            payloads = self.payloads if model == self.model else self._payloads_of(model)
+            taken.update(payload.member for payload in payloads.values())
+        return [member for member in self.members if member not in taken]
 
     @cached_property
     def external(self) -> dict[str, layout.Payload]:
@@ -200,9 +237,25 @@ class Archive:
         return [member for member in pickles if member in self.members]
 
 
+def locate(path: Path) -> tuple[Path, str | None]:
+    """The file of a program, and the program's name if the path is `ARCHIVE/NAME`. A folder stands for its only one."""
+    if path.is_dir():
+        programs = manifest.read_manifest(path).programs
+        if len(programs) > 1:
+            raise _several(path, programs)
+        return next(iter(programs.values())), None
+    return (path.parent, path.name) if path.parent.is_file() else (path, None)
+
+
+def _several(path: Path, programs: Mapping[str, Path]) -> UnusableInput:
+    choices = " or ".join(map(str, programs.values()))
+    return UnusableInput(f"{path} holds several programs, and this takes one. Pass {choices}.")
+
+
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
     """Whatever goes wrong while the archive is being read is reported as a fault of the file."""
+    path, chosen = locate(path)
     with collector_paused(), ExitStack() as stack:
         try:
             file = stack.enter_context(path.open("rb"))
@@ -214,7 +267,7 @@ def open_archive(path: Path) -> Iterator[Archive]:
             kind = wrong_file.kind_of(path)
             raise UnusableInput(f"{path} {wrong_file.not_a_program(kind)}") from None
         try:
-            yield Archive(path, file, opened)
+            yield Archive(path, file, opened, chosen)
         except screening.Suspicious as found:
             raise UnusableInput(f"{path} was not opened, since {found} could run as code.") from found
         except layout.TooNew as novelty:

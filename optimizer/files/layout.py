@@ -1,6 +1,7 @@
 """Where things are in a `.pt2`, which is a zip with one root folder, and in its JSON."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,6 +112,18 @@ TENSOR_FOLDERS = (STATE, CONSTANTS)
 
 def graph_member(model: str) -> str:
     return f"models/{model}.json"
+
+
+def provenance_member(model: str, count: int) -> str:
+    """That of one of an archive's `count` programs."""
+    return PROVENANCE if model == "model" or count == 1 else f"extra/frostfold.{model}.json"
+
+
+def plain_name(name: Any) -> str:
+    """A name from a file that becomes part of a path, and so must not lead out of its folder."""
+    if not re.fullmatch(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]*", text(name)):
+        raise ValueError(f"{name[:40]!r} cannot be the name of a file")
+    return text(name)
 
 
 def example_member(model: str) -> str:

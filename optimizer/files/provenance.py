@@ -2,7 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Self, TypedDict
+
+
+class SharedWeights(TypedDict):
+    """How a program finds its weights in a safetensors file that also has those of other programs."""
+
+    #: Its name, unless that is the archive's own with the other suffix.
+    file: str | None
+    #: The key that a weight has there, by the key that it would have in a file of its own, where those differ.
+    keys: dict[str, str]
+    #: The checksum of this program's weights alone.
+    checksum: str
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Provenance:
     weights_checksum: str | None = None
     #: The names of the rules that the run knew. None in a file from before they were recorded.
     rules: list[str] | None = None
+    shared_weights: SharedWeights | None = None
 
     @classmethod
     def from_json(cls, recorded: Mapping[str, Any]) -> Self:
@@ -28,7 +40,7 @@ class Provenance:
     def to_json(self) -> dict[str, Any]:
         """A key that a reader would take for a number or a list is left out rather than null."""
         stored = asdict(self)
-        for key in ("source_weight_bytes", "rules"):
+        for key in ("source_weight_bytes", "rules", "shared_weights"):
             if stored[key] is None:
                 del stored[key]
         return stored

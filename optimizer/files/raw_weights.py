@@ -26,7 +26,7 @@ class RawWeights:
         #: One for each file that holds weights.
         self.stamps = [archive.stamp]
         if archive.external:
-            self.sidecar = layout.weights_path(archive.path)
+            self.sidecar = archive.weights_path
             self.external = self._map_sidecar(self.sidecar, archive.external)
         payloads = {name: payload for name, payload in archive.payloads.items() if name not in archive.external}
         filled = {name: payload for name, payload in payloads.items() if archive.info(payload.member).file_size}
@@ -41,7 +41,7 @@ class RawWeights:
             raise UnusableInput(
                 f"{path} is missing. It holds the weights, and belongs beside the .pt2 under the same name."
             )
-        checksum = self._archive.provenance.weights_checksum
+        checksum, shared = self._archive.provenance.weights_checksum, self._archive.provenance.shared_weights
         try:
             self.stamps.append(FileStamp.of(path))
             with path.open("rb") as file:
@@ -58,7 +58,8 @@ class RawWeights:
                     )
                 base, spans = file.tell(), {}
                 for name in payloads:
-                    start, end = header[layout.safetensors_key(name)]["data_offsets"]
+                    key = layout.safetensors_key(name)
+                    start, end = header[shared["keys"].get(key, key) if shared else key]["data_offsets"]
                     spans[name] = (base + start, base + end)
                 views = map_spans(file, spans)
             if any(len(views[name]) != math.prod(each.sizes) * each.width for name, each in payloads.items()):
@@ -76,7 +77,9 @@ class RawWeights:
         """Reads every byte."""
         self._archive.require_intact(self.embedded)
         checksum = pairing_checksum((name, zlib.crc32(view)) for name, view in self.external.items())
-        if self.sidecar and checksum != self._archive.provenance.weights_checksum:
+        recorded = self._archive.provenance
+        shared = recorded.shared_weights
+        if self.sidecar and checksum != (shared["checksum"] if shared else recorded.weights_checksum):
             raise UnusableInput(f"{self.sidecar} is damaged: the weights fail their checksum. Copy it again.")
 
 

@@ -97,8 +97,10 @@ class Program:
 
     # These describe the file that the program was read from.
     name: str = "model"
+    #: The names of the weights that another program of the same model writes.
+    shared_state: frozenset[str] = frozenset()
     fingerprint: str | None = None
-    #: Extra files and other programs, which are written back unchanged.
+    #: Extra files, which are written back unchanged.
     other_members: dict[str, memoryview] = field(default_factory=dict)
     #: The files that the weights are mapped from, a checkpoint included.
     mapped_files: tuple[FileStamp, ...] = ()

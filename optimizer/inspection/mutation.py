@@ -7,6 +7,7 @@ from frostfold.common.op_traits import Trait, has_trait, written_arguments
 from frostfold.inspection.listing import Edge, Listing, Op, edges_in
 from frostfold.inspection.spellings import is_in_place
 
+_NAMESPACES_OF_TORCH = ("aten", "prims", "higher_order", "mkldnn", "onednn")
 _WRITTEN_BACK = {
     "buffer_mutation": "buffer_name",
     "parameter_mutation": "parameter_name",
@@ -14,11 +15,14 @@ _WRITTEN_BACK = {
 }
 
 
-def mutated(listing: Listing) -> list[str]:
+def mutated(listing: Listing, *, distrust_custom_ops: bool = False) -> list[str]:
+    """A file does not say whether a custom op writes, so with `distrust_custom_ops` all that it is given counts."""
     outputs = listing.signature["output_specs"]
     names = [spec[kind][key] for spec in outputs for kind, key in _WRITTEN_BACK.items() if kind in spec]
     seen: set[Edge] = set()
     pending = [edge for op in reversed(listing.ops) for edge in reversed(_written(op))]
+    if distrust_custom_ops:
+        pending += [edge for op in listing.ops if _is_custom(op) for edge in op.tensors]
     while pending:
         edge = pending.pop()
         if edge in seen:
@@ -31,6 +35,10 @@ def mutated(listing: Listing) -> list[str]:
         else:
             names.append(edge.name)
     return list(dict.fromkeys(names))
+
+
+def _is_custom(op: Op) -> bool:
+    return op.target.startswith("torch.ops.") and op.target.split(".")[2] not in _NAMESPACES_OF_TORCH
 
 
 def _written(op: Op) -> list[Edge]:

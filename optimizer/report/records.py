@@ -269,6 +269,13 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Several:
+    """A record for each program of a model, by name."""
+
+    programs: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Failure:
     error: str
 

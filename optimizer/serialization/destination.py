@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from frostfold.common.errors import UnusableInput
-from frostfold.files import layout
+from frostfold.files import layout, models
 from frostfold.files.container import open_archive
 from frostfold.serialization import sidecar
 
@@ -40,16 +40,16 @@ def _first_clash(outputs: Iterable[Path], inputs: Iterable[Path]) -> Path | None
     return next((output for output, source in pairs if output.samefile(source)), None)
 
 
-def weights_of(program: Path) -> list[Path]:
-    """The safetensors file that was written together with a program, if there is one."""
-    weights = layout.weights_path(program)
-    if pairing := sidecar.pairing_of(weights):
-        with suppress(UnusableInput), open_archive(program) as archive:
-            return [weights] if archive.provenance.weights_checksum == pairing else []
+def weights_of(file: Path) -> list[Path]:
+    """The safetensors file that was written together with an archive, if there is one."""
+    with suppress(UnusableInput), open_archive(next(iter(models.programs(file).values()))) as archive:
+        pairing = sidecar.pairing_of(archive.weights_path)
+        return [archive.weights_path] if pairing and archive.provenance.weights_checksum == pairing else []
     return []
 
 
 def outdated_files(output: Path, mode: str, inputs: Collection[Path]) -> list[Path]:
     """The weights of the program that is replaced, which would otherwise pass for those of the new one."""
-    weights = weights_of(output) if mode == "embedded" else []
+    # The other programs of a folder still need a file that they share.
+    weights = [file for file in weights_of(output) if mode == "embedded" and file == layout.weights_path(output)]
     return [] if _first_clash(weights, inputs) else weights

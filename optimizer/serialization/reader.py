@@ -58,7 +58,8 @@ def read(path: Path, *, trust_pickle: bool = False, hold: Hold = lambda copy: co
         program.interface = replace(program.interface, example=opened_example, stored_example=example)
         program.encoded_graph = document["graph_module"]
         program.fingerprint, program.provenance = archive.fingerprint, archive.provenance
-        program.name, program.other_members = archive.model, others
+        # Written by itself, one of several programs gets the name that `torch.export.load` looks for.
+        program.name, program.other_members = archive.model if len(archive.models) == 1 else "model", others
         program.mapped_files = tuple(raw.stamps)
     make_weights_plain(program)
     return program
@@ -131,13 +132,6 @@ def _example(stored: memoryview, trusted: bool) -> Any:
 
 
 def _other_members(archive: Archive) -> list[str]:
-    """The sample inputs, extra files and other programs, which pass through unchanged."""
-    model = archive.model
-    own = {
-        layout.graph_member(model),
-        *(folder.config(model) for folder in layout.TENSOR_FOLDERS),
-        *archive.old_pickles,
-    }
-    own |= {*layout.MARKERS, layout.SERIALIZATION_ID, layout.PROVENANCE}
-    own |= {payload.member for payload in archive.payloads.values()}
-    return [name for name in archive.members if name not in own]
+    """The sample inputs and the extra files, which pass through unchanged."""
+    example = layout.example_member(archive.model)
+    return [*archive.extras, *([example] if example in archive.members else [])]

@@ -77,7 +77,7 @@ def write(
             if mode == "external":
                 member += f" ({layout.EXTERNAL})"
             else:
-                writing.append(to_archive.submit(_add, archive, folder.path + member, data.numpy().data))
+                writing.append(to_archive.submit(add_member, archive, folder.path + member, data.numpy().data))
             for node, tensor in tensors.items():
                 is_parameter = program.inputs[node].kind is InputKind.PARAMETER
                 meta = serde.encode_tensor(tensor, program.device_of(node))
@@ -97,7 +97,7 @@ def write(
         members: dict[str, Any] = {name: json.dumps(document).encode() for name, document in documents.items()}
         members[layout.example_member(program.name)] = _example_bytes(program)
         for name, content in (members | others | layout.MARKERS).items():
-            _add(archive, name, memoryview(content))
+            add_member(archive, name, memoryview(content))
     program.require_files_unchanged()
 
 
@@ -111,7 +111,7 @@ def _payload(member: str, meta: Any, *, is_parameter: bool = False) -> dict[str,
 
 
 def _free_name(folder: layout.TensorFolder, prefix: str, numbers: Iterator[int], program: Program) -> str:
-    """The next name that none of the archive's other programs uses."""
+    """The next name that none of the archive's extra files has."""
     names = (f"{prefix}{number}" for number in numbers)
     return next(name for name in names if folder.path + name not in program.other_members)
 
@@ -164,7 +164,7 @@ def _example_bytes(program: Program) -> bytes | memoryview:
     return buffer.getvalue()
 
 
-def _add(archive: zipfile.ZipFile, name: str, data: memoryview) -> None:
+def add_member(archive: zipfile.ZipFile, name: str, data: memoryview) -> None:
     """Stored, not compressed, and aligned, so that readers can map it."""
     info = zipfile.ZipInfo(_ROOT + name)
     info.external_attr = 0o644 << 16

@@ -119,11 +119,12 @@ def test_every_command_covers_every_program(models, tmp_path, source, output):
 
 def test_a_difference_in_any_program_fails_verification(models):
     shutil.copytree("both", "other")
+    torch.manual_seed(1)
     torch.export.save(export(both_methods()["read"], randn(3, WIDTH)), "other/read.pt2")
     verdict = frostfold.verify("both.pt2", "other")
     assert not verdict
     assert verdict.failure.startswith("read: ")
-    with pytest.raises(frostfold.UnusableInput, match="holds write, read, and both/read.pt2 holds model"):
+    with pytest.raises(frostfold.UnusableInput, match=r"holds write, read, and both.read\.pt2 holds model"):
         frostfold.verify("both", "both/read.pt2")
 
 

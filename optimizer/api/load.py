@@ -43,8 +43,7 @@ def load_all(
     with collector_paused():
         for name, part in parts.items():
             program = replace(_read(part, trust_pickle), shared_state=state)
-            modules[name] = LoadedProgram(program, engine=chosen, pool=pool)
-            modules[name].register_load_state_dict_pre_hook(_refuse_weights)
+            modules[name] = _Pooled(program, engine=chosen, pool=pool)
     return modules
 
 
@@ -52,6 +51,7 @@ def _read(path: Path, trust_pickle: bool) -> Program:
     return on_own_device(require_data(read(path, trust_pickle=trust_pickle)))
 
 
-def _refuse_weights(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    if any(key.startswith(prefix) for key in state):
-        raise RuntimeError("These programs share their weights, so one cannot take others. Set state in its buffers.")
+class _Pooled(LoadedProgram):
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        if any(key.startswith(prefix) for key in state):
+            raise RuntimeError("These programs share their weights, so one cannot take others. Write to its buffers.")

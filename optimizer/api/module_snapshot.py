@@ -119,9 +119,10 @@ class ModuleSnapshot:
     def count_fused_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Fused optimizers write without moving the version counters, so this moves them."""
         fused = (parameter for group in optimizer.param_groups if group.get("fused") for parameter in group["params"])
-        stepped = {id(parameter) for parameter in fused if parameter.grad is not None}
+        stepped = {parameter.data_ptr() for parameter in fused if parameter.grad is not None}
         if stepped:
-            torch.autograd.graph.increment_version([each for each in self._counted.values() if id(each) in stepped])
+            written = [each for each in self._counted.values() if each.data_ptr() in stepped]
+            torch.autograd.graph.increment_version(written)
 
 
 def require_plain(name: str, value: Any) -> Tensor:

@@ -76,7 +76,7 @@ def test_bench(run):
     ("line", "message"),
     [
         ("optimize absent.pt2", "No such file"),
-        ("inspect .", "directory"),
+        ("inspect .", "without an export.json"),
         ("verify demo.pt2 absent.pt2", "absent.pt2"),
         ("optimize demo.pt2 --skip fold-afine", "Did you mean 'fold-affine'"),
         ("optimize demo.pt2 --target gpu", "takes portable"),

@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 import frostfold
 from frostfold_cli import flags
-from frostfold_cli.terminal import plain, running, show, show_json, table
+from frostfold_cli.presenting import Sections, show_each
+from frostfold_cli.terminal import plain, running, table
 from frostfold_cli.views.profile import breakdown
 
 
@@ -33,20 +34,24 @@ def bench(
     """
     with running(as_json, quiet) as progress:
         progress("Timing")
-        result = frostfold.bench(
-            *models,
-            inputs=inputs,
-            engine=cast(Any, engine),  # the library checks it
-            seconds=seconds,
-            threads=threads,
-            per_op=per_op,
-            imports=imports or (),
-            trust_pickle=trust_pickle,
-        )
-    if as_json:
-        show_json(result)
-    else:
-        show(_latencies(result), *(breakdown(timing, everything) for timing in result.timings if per_op))
+        results = {
+            name: frostfold.bench(
+                *paths,
+                inputs=inputs and [given / name if (given / name).is_dir() else given for given in inputs],
+                engine=cast(Any, engine),  # the library checks it
+                seconds=seconds,
+                threads=threads,
+                per_op=per_op,
+                imports=imports or (),
+                trust_pickle=trust_pickle,
+            )
+            for name, paths in frostfold.matching_programs(*models).items()
+        }
+
+    def sections(result: frostfold.Benchmark) -> Sections:
+        return _latencies(result), *(breakdown(timing, everything) for timing in result.timings if per_op)
+
+    show_each(results, sections, as_json)
 
 
 def _latencies(result: frostfold.Benchmark) -> Table:

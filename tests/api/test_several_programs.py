@@ -113,6 +113,7 @@ def test_every_command_covers_every_program(models, tmp_path, source, output):
     assert by_program(f"inspect {source}")["write"]["mutated"] == ["total"]
     assert by_program(f"inspect {source} --show-folded")["read"]["rewrites"]
     assert not by_program(f"diff {source} {output}")["read"]["identical"]
+    assert by_program(f"bench {source} {output} --seconds 0").keys() == models.keys()
     assert by_program(f"split {source} -o halves").keys() == {path.name for path in tmp_path.glob("halves/*")}
     assert {case.partition(":")[0] for case in frostfold.verify(source, output).cases} == models.keys()
 

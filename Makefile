@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-avx2 test-hub test-wheel test-browser test-versions readme fuzz lint format bench bench-precision bench-tool bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
+.PHONY: demo test test-avx2 test-hub test-wheel test-browser test-versions readme fuzz fuzz-engine lint format bench bench-precision bench-tool bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -39,6 +39,9 @@ readme: .venv/.dev
 PROGRAMS ?= 20000
 fuzz: .venv/.dev
 	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py tests/files/test_mutated_files.py
+
+fuzz-engine: .venv/.dev
+	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/runtime/engine/test_random_programs.py
 
 lint: .venv/.dev build/packages
 	$(BIN)/ruff check .

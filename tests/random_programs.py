@@ -219,23 +219,23 @@ def constant_or_noise(c, w, x, y):
     )
 
 
-def random_program(seed):
-    """A model and its example input, whose first dimension is the batch."""
+def random_program(seed, extent=4, makers=STEPS):
+    """A model and its example input, whose first dimension is the batch and whose others have this extent."""
     c = random.Random(seed)
     torch.manual_seed(seed)
-    example = torch.randn(3, *[4] * c.randint(1, 3))
+    example = torch.randn(3, *[extent] * c.randint(1, 3))
     weights, steps, values = Weights(c), [], [example.clone()]
     wanted = c.randint(2, 14)
     for _ in range(wanted * 4):
         first = max(len(values) - 1 - int(c.expovariate(1.2)), 0)
         second = c.choice([index for index, value in enumerate(values) if value.shape == values[first].shape])
         try:
-            run = c.choice(STEPS)(c, weights, values[first], values[second])
+            run = c.choice(makers)(c, weights, values[first], values[second])
             with torch.no_grad():
                 result = run(Model(None, **weights.members), values[first], values[second])
         except (RuntimeError, ValueError, IndexError, AttributeError, NotImplementedError):
             continue
-        if 2 <= result.dim() <= 5 and 0 < result.numel() < 3000:
+        if 2 <= result.dim() <= 5 and 0 < result.numel() < 3000 * (extent / 4) ** 3:
             steps.append((run, first, second))
             values.append(result)
         if len(steps) == wanted:

@@ -92,9 +92,9 @@ class OnEngine:
 
         def insisting(region):
             def run(*operands):
-                results = region.native(operands)
-                assert results is not None, "torch would compute this call"
-                return results
+                assert region.native(operands) is not None, "torch would compute this call"
+                region(*operands)  # the first call may run in torch, to learn the layouts of its results
+                return region(*operands)
 
             return run
 

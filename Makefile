@@ -66,6 +66,9 @@ bench-tool bench-scale bench-memory bench-verifier: .venv/.dev
 # These use the machine's own Python and torch, and install nothing.
 IN_PLACE := PYTHONPATH=build/packages:$$PYTHONPATH
 
+# Without platformdirs, the cache needs a folder.
+test-gpu bench-gpu: export FROSTFOLD_CACHE ?= build/cache
+
 test-gpu: build/packages
 	$(IN_PLACE) $(PYTHON) -m pytest -q -m gpu tests/gpu
 

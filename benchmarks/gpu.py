@@ -14,7 +14,7 @@ import torch
 import frostfold
 from frostfold.api.bench import interleave
 from frostfold.graph.devices import finishing
-from frostfold.verification.compare import error
+from frostfold.verification.compare import relative_error
 from sample_models import Sample, build
 
 MODELS = ("seeded-bert", "seeded-resnet", "seeded-decoder")
@@ -44,7 +44,7 @@ def race(name: str, folder: Path, device: str) -> dict[str, tuple[float, float]]
         runs.append(finishing(make(), device))
         result = [runs[-1]().cpu() for _ in range(3)][-1]
         ready.append(time.perf_counter() - start)
-        if (off := error(model(x).cpu(), result)) > _WRONG:
+        if (off := relative_error(model(x).cpu(), result)) > _WRONG:
             raise SystemExit(f"{name}: {contestant} is off by {off:.1e}")
     return dict(zip(makers, zip(map(statistics.median, interleave(runs, 1.0)), ready, strict=True), strict=True))
 

@@ -7,17 +7,34 @@ from typing import Any
 import torch
 from torch._prims_common import suggest_memory_format
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from frostfold.analysis import ops
 from frostfold.common.op_traits import Trait
 from frostfold.graph import marks
-from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, example, fake, has, is_getitem, packet
+from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, dtype, example, fake, has, is_getitem, is_tensor, packet
 from frostfold.graph.tensors import materialized_strides, outermost_first, same_layout
 
 
 def geometry(value: torch.Tensor) -> tuple[list[int], list[int]]:
     """Sizes and strides at the example's sizes. The order of dimensions in memory is the same at any other."""
     return [*map(example, value.shape)], [*map(example, value.stride())]
+
+
+def example_offset(node: Node) -> int:
+    """Where a tensor starts in its storage, at the example's sizes. Fake values do not record that."""
+
+    def on_meta(value: Any) -> Any:
+        if has(value, Trait.VIEW, Trait.RESHAPE) or (is_getitem(value) and has(value.args[0], Trait.VIEW)):
+            return value.target(*map_arg(value.args, on_meta), **map_arg(value.kwargs, on_meta))
+        if is_tensor(value):
+            return torch.empty_strided(*geometry(fake(value)), dtype=dtype(value), device="meta")
+        return example(fake(value))
+
+    try:
+        return int(on_meta(node).storage_offset())
+    except (RuntimeError, TypeError):  # a size that depends on data has no example
+        return 0
 
 
 def has_same_layout(one: Any, other: Any) -> bool:
@@ -74,12 +91,8 @@ def restride(call: Callable[..., Node], node: Node, like: torch.Tensor) -> Node:
 
     def packed(value: Node, **layout: torch.memory_format) -> Node:
         if not layout and is_contiguous(fake(value)) and hints_at_other_format(like, fake(node)):
-            copy = call(aten.clone.default, value, memory_format=torch.contiguous_format)  # contiguous() would pass it
-        else:
-            copy = call(aten.contiguous.default, value, **layout)
-        copy.meta["custom"] = {}  # it is no part of the layer whose marks it inherited
-        marks.RESTORES_LAYOUT.set(copy, True)
-        return copy
+            return contiguous_copy(call, value)
+        return _kept_for_its_layout(call(aten.contiguous.default, value, **layout))
 
     if is_contiguous(like):
         return packed(node)
@@ -87,6 +100,17 @@ def restride(call: Callable[..., Node], node: Node, like: torch.Tensor) -> Node:
         return packed(node, memory_format=torch.channels_last)
     order = outermost_first(geometry(like)[1])
     return call(aten.permute.default, packed(call(aten.permute.default, node, order)), inverse(order))
+
+
+def contiguous_copy(call: Callable[..., Node], node: Node) -> Node:
+    """Also of a tensor that `contiguous` would pass, for its offset or for the strides of dimensions of size one."""
+    return _kept_for_its_layout(call(aten.clone.default, node, memory_format=torch.contiguous_format))
+
+
+def _kept_for_its_layout(copy: Node) -> Node:
+    copy.meta["custom"] = {}  # it is no part of the layer whose marks it inherited
+    marks.RESTORES_LAYOUT.set(copy, True)
+    return copy
 
 
 def inverse(order: list[int]) -> list[int]:

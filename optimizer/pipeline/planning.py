@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from frostfold import targets
@@ -27,6 +28,7 @@ from frostfold.report.records import Report
 from frostfold.rewriting.journal import Journal
 from frostfold.serialization import serde
 from frostfold.targets.target import Target
+from frostfold.verification.check import verifying_device
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Planner:
         """A compilation on which no pass has run yet."""
         original, options = self.original, self.options
         program = original.copy()
-        evaluator = Evaluator(program.tensors, require_device(options.device))
+        evaluator = Evaluator(program.tensors, self._evaluating_device())
         # Growth is counted from the first export, so that optimizing again does not renew the allowance.
         first_bytes = original.provenance.source_weight_bytes
         if first_bytes is None:
@@ -77,6 +79,13 @@ class Planner:
         program.provenance = Provenance(VERSION, options.recorded(), first_bytes, original.fingerprint, rules=rules)
         byte_limit = first_bytes + options.allowed_growth(first_bytes)
         return Compilation(program, options, journal, evaluator, byte_limit, self.target, self.precision)
+
+    def _evaluating_device(self) -> torch.device:
+        """Each device rounds in its own way, so `--exact` takes the one on which the result is verified."""
+        chosen, home = require_device(self.options.device), self.original.device
+        if not self.options.exact:
+            return chosen
+        return torch.device(verifying_device(self.target.device if home == "cpu" else home))
 
     @collector_paused()
     def plan(self, journal: Journal) -> Plan:

@@ -1,7 +1,8 @@
 """Runs a CUDA program of static shapes as one CUDA graph."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,23 +11,17 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects
-from frostfold.graph.nodes import fake, is_tensor, nodes_in, packet, placeholders, symbols
+from frostfold.analysis.layouts import is_dense
+from frostfold.common.errors import first_line
+from frostfold.graph.devices import fp32_precisions
+from frostfold.graph.nodes import fake, is_tensor, nodes_in, placeholders, symbols
 from frostfold.graph.program import Program
-from frostfold.graph.tensors import clone_together, materialized_strides
 from frostfold.runtime.codegen import Function, run_in_torch
+from frostfold.runtime.cuda_capture import CudaGraph, WaitsForTheHost
 from frostfold.runtime.provider import Compiled, Region
 
-_WARM_UPS = 3
-# These read a value back to the host, which a capture cannot record.
-_WAITS_FOR_THE_DEVICE = (
-    "linalg_",
-    "equal",
-    "is_nonzero",
-    "item",
-    "_local_scalar_dense",
-    "one_hot",
-    "repeat_interleave",
-)
+# Each graph holds the memory of a whole run.
+_MOST_GRAPHS = 4
 
 
 class CudaGraphs:
@@ -34,99 +29,68 @@ class CudaGraphs:
 
     def claim(self, program: Program, free: Sequence[Node]) -> list[Sequence[Node]]:
         is_whole = len(free) == sum(node.op == "call_function" for node in program.graph.nodes)
-        return [free] if free and is_whole and is_on_gpu(program) and can_replay(program) else []
+        return [free] if free and is_whole and is_on_one_gpu(program) and can_replay(program) else []
 
     def compile(self, region: Region, weights: Mapping[Node, Tensor]) -> Compiled:
-        return Replay(run_in_torch(region)(weights), list(map(fake, region.inputs)))
+        return Replay(run_in_torch(region)(weights), fake(region.outputs[0]).device)
 
 
-def is_on_gpu(program: Program) -> bool:
-    return all(fake(node).device.type == "cuda" for node in program.graph.nodes if is_tensor(node))
+def is_on_one_gpu(program: Program) -> bool:
+    devices = {fake(node).device for node in program.graph.nodes if is_tensor(node)}
+    return [device.type for device in devices] == ["cuda"]
 
 
 def can_replay(program: Program) -> bool:
     """Whether every call launches the same kernels, and touches no memory of the caller's but to read inputs."""
-    effects = Effects(program)
+    effects, outputs = Effects(program), nodes_in(program.user_outputs())
     if any(node in effects.volatile or node in effects.returned for node in placeholders(program.graph)):
         return False
-    if not all(map(is_tensor, nodes_in(program.user_outputs()))):
+    if not outputs or not all(is_tensor(node) and fake(node).layout == torch.strided for node in outputs):
         return False
-    return not any(
-        symbols(fake(node))
-        or ops.is_opaque(node)
-        or ops.is_random(node)
-        or (node.op == "call_function" and _waits(packet(node).__name__))
-        for node in program.graph.nodes
-    )
-
-
-def _waits(name: str) -> bool:
-    return name.startswith(_WAITS_FOR_THE_DEVICE) and name != "linalg_vector_norm"
-
-
-class CudaGraph:
-    """One captured run. Nothing else in this file needs a GPU."""
-
-    def __init__(self, run: Function, inputs: list[Any], device: torch.device) -> None:
-        self._device, self._graph, self._done = device, torch.cuda.CUDAGraph(), torch.cuda.Event()
-        with torch.cuda.device(device):
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                for _ in range(_WARM_UPS):
-                    run(*inputs)
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
-                self.outputs = run(*inputs)
-
-    def between(self, fill: Callable[[], None], drain: Callable[[], list[Any]]) -> list[Any]:
-        """A call on another stream waits until this one has copied its outputs away."""
-        with torch.cuda.device(self._device):
-            torch.cuda.current_stream().wait_event(self._done)
-            fill()
-            self._graph.replay()
-            outputs = drain()
-            self._done.record()
-        return outputs
+    return not any(symbols(fake(node)) or ops.is_opaque(node) or ops.is_random(node) for node in program.graph.nodes)
 
 
 class Replay:
-    """Captures on the first call. Inputs of another dtype or device, and a failed capture, take the plain path."""
+    """Captures each kind of call when it first comes. Any call that has no graph runs op by op."""
 
-    def __init__(self, run: Function, expected: Sequence[Any]) -> None:
-        self._run, self._lock = run, threading.Lock()
-        self._expected = {index: like for index, like in enumerate(expected) if isinstance(like, Tensor)}
-        self._graph: CudaGraph | None = None
-        self._buffers: dict[int, Tensor] = {}
+    def __init__(self, run: Function, device: torch.device) -> None:
+        self._run, self._device, self._lock = run, device, threading.Lock()
+        self._graphs: dict[Hashable, CudaGraph] = {}
+        self._may_capture = True
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        with self._lock:
-            given = ((inputs[index], like) for index, like in self._expected.items())
-            if self._expected and all((x.dtype, x.device) == (like.dtype, like.device) for x, like in given):
-                graph = self._graph or self._capture(inputs)
-                if graph is not None:
-                    return graph.between(lambda: self._fill(inputs), lambda: _copies(graph.outputs))
-        return self._run(*inputs)
+        # Inside the caller's own capture a replay raises, and the ops become part of the caller's graph.
+        if torch.cuda.is_current_stream_capturing():
+            return self._run(*inputs)
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        # All that a graph has built in, and that the program's own checks of its inputs leave open.
+        kind = (*fp32_precisions(self._device), *((type(x), x.dtype, x.device, x.stride()) for x in tensors))
+        if graph := self._graphs.get(kind):
+            with self._lock:
+                return graph.replay(tensors)
+        # First, so that a call that is at fault raises its own error, and counts as no failed capture.
+        outputs = self._run(*inputs)
+        if self._may_capture and all(map(self._can_be_buffered, tensors)):
+            with self._lock:
+                if self._may_capture and kind not in self._graphs:
+                    self._capture(kind, inputs)
+        return outputs
 
-    def _capture(self, inputs: Sequence[Any]) -> CudaGraph | None:
-        with torch.inference_mode(False):  # later calls may be outside it, and must still write these
-            for index, like in self._expected.items():
-                strides = materialized_strides(like.shape, like.stride())
-                self._buffers[index] = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
-        self._fill(inputs)
-        static = [self._buffers.get(index, value) for index, value in enumerate(inputs)]
+    def _can_be_buffered(self, value: Tensor) -> bool:
+        """Only the copy of a dense tensor has its strides, on which those of the outputs may depend."""
+        return type(value) is Tensor and value.device == self._device and is_dense(value)
+
+    def _capture(self, kind: Hashable, inputs: Sequence[Any]) -> None:
+        self._may_capture = False
         try:
-            self._graph = CudaGraph(self._run, static, next(iter(self._buffers.values())).device)
-        except RuntimeError:
-            self._expected = {}
-        return self._graph
-
-    def _fill(self, inputs: Sequence[Any]) -> None:
-        for index, buffer in self._buffers.items():
-            buffer.copy_(inputs[index])
-
-
-def _copies(outputs: list[Any]) -> list[Any]:
-    """The next replay overwrites the graph's own outputs."""
-    copies = clone_together({index: value for index, value in enumerate(outputs) if isinstance(value, Tensor)})
-    return [copies.get(index, value) for index, value in enumerate(outputs)]
+            with torch.inference_mode(False):  # later calls may be outside it, and must still write these
+                copies = [value.detach().clone() if isinstance(value, Tensor) else value for value in inputs]
+            buffers = [value for value in copies if isinstance(value, Tensor)]
+            self._graphs[kind] = CudaGraph(lambda: self._run(*copies), buffers, self._device)
+        except WaitsForTheHost:
+            return
+        except RuntimeError as error:
+            message = f"This program runs op by op, since it cannot be a CUDA graph: {first_line(error)}."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        else:
+            self._may_capture = len(self._graphs) < _MOST_GRAPHS

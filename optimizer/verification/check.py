@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frostfold.analysis import ops
+from frostfold.analysis.portability import obstacle_to_gpu
 from frostfold.common.errors import InputRejected, first_line
 from frostfold.common.given_inputs import Inputs
 from frostfold.graph import marks, pytrees
 from frostfold.graph.cases import Case
-from frostfold.graph.devices import is_available
-from frostfold.graph.nodes import walk
+from frostfold.graph.devices import is_available, reduces_precision
 from frostfold.graph.program import Program
 from frostfold.graph.random_state import can_be_seeded
 from frostfold.graph.sample_inputs import InputMaker
@@ -24,6 +23,7 @@ from frostfold.runtime.groups import kind_of_group
 from frostfold.verification.budget_judge import BudgetJudge
 from frostfold.verification.judge import Call, Judge
 from frostfold.verification.observations import Mismatch, Observation, Role
+from frostfold.verification.reduced_precision import require_no_more_sensitive
 from frostfold.verification.rounding_judge import RoundingJudge
 from frostfold.verification.runner import Runner
 
@@ -45,22 +45,22 @@ def check(
     # A pinned program rightly refuses the sizes that the original admits.
     maker = InputMaker(candidate if candidate.provenance.is_pinned else original)
     cases = maker.cases(inputs)
-    device = _device_for(candidate)
-    # Each device has its own random numbers.
-    is_random = any(map(ops.is_random, walk(original.graph)))
-    reference_device = device if is_random else _device_for(original)
+    device = _common_device(original, candidate)
     judge: Judge
     if budget is None:
         candidate = _without_precision_marks(candidate)
-        judge = RoundingJudge(original, candidate, reference_device, exact=exact)
+        judge = RoundingJudge(original, candidate, device, exact=exact)
     else:
         judge = BudgetJudge(original, budget, has_given_inputs=inputs is not None)
 
-    comparison, failure = _Comparison(judge), None
+    is_on_gpu = device != "cpu"
+    comparison, failure = _Comparison(judge, Runner(original, "cpu") if is_on_gpu else None), None
     try:
         _require_same_interface(original, candidate)
-        candidates = _runners_of(candidate, device)
-        comparison.run(Runner(original, reference_device), candidates, cases)
+        candidates, reference = _runners_of(candidate, device), Runner(original, device)
+        comparison.run(reference, candidates, cases)
+        if is_on_gpu and reduces_precision(torch.device(device)):
+            require_no_more_sensitive(original, [reference, *candidates], comparison.first_calls, budget)
         _require_admitted(maker.largest(), candidates[0])
     except Mismatch as mismatch:
         failure = str(mismatch)
@@ -72,8 +72,11 @@ def check(
 class _Comparison:
     """Makes the calls, in order, so that state carries over. Keeps track of which could be made."""
 
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+    def __init__(self, judge: Judge, scout: Runner | None) -> None:
+        """A `scout` runs the original on the CPU first. On a GPU, one index out of range spoils every later call."""
+        self._judge, self._scout = judge, scout
+        #: Those that were made before the state was first reset.
+        self.first_calls: list[Call] = []
         self.labels: list[str] = []
         self.skipped: dict[str, str] = {}
         self.could_run = True
@@ -90,12 +93,13 @@ class _Comparison:
                 self.labels.append(case.label)
                 most_steps = max(most_steps, _ENDLESS_FACTOR * original.loop_steps)
                 in_a_row.append(call := Call(case, seed, most_steps))
+                self.first_calls = self.first_calls or in_a_row
                 observed = [_observe(candidate, call) for candidate in candidates]
                 self._judge.compare(in_a_row, expected, observed)
                 _scribble(expected, observed)
             if expected is None or len(in_a_row) == _MOST_CALLS_IN_A_ROW:
-                in_a_row.clear()
-                for runner in (original, *candidates):
+                in_a_row = []
+                for runner in filter(None, (original, *candidates, self._scout)):
                     runner.reset()
         if not self.labels:
             label, reason = next(iter(self.skipped.items()))
@@ -104,6 +108,7 @@ class _Comparison:
     def _expected(self, original: Runner, call: Call) -> Observation | None:
         """None for a made-up input that the original fails on."""
         try:
+            self._send_scout(call)
             return original(call)
         except Exception as error:
             if not call.case.made_up:
@@ -111,14 +116,27 @@ class _Comparison:
             self.skipped[call.case.label] = first_line(error)
             return None
 
+    def _send_scout(self, call: Call) -> None:
+        if self._scout and call.case.made_up:
+            self._scout(call)
+        elif self._scout and self._scout.has_state:
+            with suppress(Exception):  # the program may need a GPU
+                self._scout(call)
+
     def _cannot_run(self, label: str, reason: str) -> Mismatch:
         self.could_run = False
         return Mismatch(f"the original itself fails on {label}: {reason}")
 
 
-def _device_for(program: Program) -> str:
-    is_usable = can_be_seeded(torch.device(program.device)) and is_available(program.device)
-    return program.device if is_usable else "cpu"
+def verifying_device(home: str) -> str:
+    """Where a program that lives on `home` is verified."""
+    return home if can_be_seeded(torch.device(home)) and is_available(home) else "cpu"
+
+
+def _common_device(original: Program, candidate: Program) -> str:
+    """Both run on one, since each device has its own roundings and random numbers."""
+    can_follow = original.device == candidate.device or obstacle_to_gpu(original) is None
+    return verifying_device(candidate.device) if can_follow else "cpu"
 
 
 def _without_precision_marks(program: Program) -> Program:

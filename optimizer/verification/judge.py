@@ -17,6 +17,8 @@ class Call:
     seed: int
     #: How many steps all of a run's loops may take together.
     most_steps: int | None
+    #: Otherwise the device may use TF32, where the caller's settings allow it.
+    in_full_precision: bool = True
 
 
 class Judge(Protocol):

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from frostfold.analysis.effects import volatile_values
 from frostfold.graph.calling import CallingConvention
-from frostfold.graph.devices import full_precision
+from frostfold.graph.devices import callers_precision, full_precision
 from frostfold.graph.nodes import byte_size, placeholders, results, walk
 from frostfold.graph.program import Program, copy_module
 from frostfold.graph.random_state import seeded
@@ -67,7 +67,8 @@ class Runner:
         tensors = clone_together({index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)})
         inputs = inputs_on_own_device(self._placed, [tensors.get(index, value) for index, value in enumerate(inputs)])
         device = torch.device(self._placed.device)
-        with seeded(device, call.seed), full_precision(device):
+        precision = full_precision if call.in_full_precision else callers_precision
+        with seeded(device, call.seed), precision(device):
             outputs = self._run(inputs)
         names = [node.name for node in self._program.user_inputs]
         return (

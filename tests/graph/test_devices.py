@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -19,3 +21,26 @@ def test_full_precision_covers_recurrent_layers_and_leaves_an_inherited_setting_
             assert rnn.fp32_precision == "ieee"
         assert rnn.fp32_precision == "tf32"
     assert rnn.fp32_precision == "none"
+
+
+def settings():
+    """Each as it is, and as it is under a change from above, which shows whether it inherits."""
+    cudnn, found = torch.backends.cudnn, []
+    for from_above in (torch.backends.fp32_precision, "ieee"):
+        with torch.backends.flags(fp32_precision=from_above):
+            found += [each.fp32_precision for each in (cudnn, cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul)]
+    return [*found, cudnn.allow_tf32]
+
+
+@pytest.mark.parametrize("from_above", ["none", "tf32"])
+def test_the_settings_of_a_gpu_come_back_when_the_last_user_is_done(monkeypatch, from_above):
+    monkeypatch.setattr(devices, "callers_precision", nullcontext)  # autocast needs the GPU
+    gpu = torch.device("cuda")
+    with torch.backends.flags(fp32_precision=from_above):
+        before, first, second = settings(), devices.full_precision(gpu), devices.full_precision(gpu)
+        assert devices.reduces_precision(gpu)
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert not devices.reduces_precision(gpu)
+        assert settings() == before

@@ -1,23 +1,33 @@
-"""All of the CUDA support that can be shown on a CPU. The rest is in tests/gpu."""
+"""CUDA programs and the CUDA target, as far as a CPU can show them. The rest is in tests/gpu."""
 
 import io
 import json
+import re
+import shutil
 import zipfile
+from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+import torchgen
 from torch import nn
-from torch.export import Dim
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import frostfold
 from frostfold.folding import evaluate
-from frostfold.runtime import cuda_graph
-from frostfold.serialization.exported import from_exported
+from frostfold.graph.fake_mode import fake_tensor
+from frostfold.graph.nodes import aten
+from frostfold.runtime import codegen
+from frostfold.runtime.cuda_graph import CudaGraphs
+from frostfold.runtime.startup import start
+from frostfold.serialization.placement import with_own_devices
 from frostfold.serialization.reader import read
 from frostfold.targets import cuda, tuning
 from frostfold.targets.cuda import convs
-from tests.support import Model, assert_close, batch_norm, conv, cube, export, randn, save
+from tests.support import Model, batch_norm, conv, cube, export, randn, save
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these hold for a machine without a GPU")
 CPU, CUDA = {"type": "cpu", "index": None}, {"type": "cuda", "index": 0}
@@ -110,74 +120,113 @@ def test_the_target_refuses_cpu_kernels(tmp_path, onednn_wins):
         frostfold.optimize(tmp_path / "cpu.pt2", target="cuda")
 
 
-@pytest.fixture
-def pretend_cudnn(monkeypatch):
-    """cuDNN's fused ops, by their definition, and a tuner that reports the costs that a test sets."""
-    costs, set_up_calls = {}, convs.calls_to_time
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("cudnn_convolution_relu", lambda x, w, b, *rest: F.conv2d(x, w, b, *rest).relu(), "CPU")
-        library.impl(
-            "cudnn_convolution_add_relu", lambda x, w, z, a, b, *rest: (F.conv2d(x, w, b, *rest) + a * z).relu(), "CPU"
-        )
-        monkeypatch.setattr(cuda, "is_available", lambda device: True)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "pretend")
-        monkeypatch.setattr(convs, "calls_to_time", lambda problem, device: set_up_calls(problem, "cpu"))
-        monkeypatch.setattr(
-            tuning, "race", lambda calls: {name: calls[name][0]() or costs.get(name, 9.0) for name in calls}
-        )
-        monkeypatch.setattr(tuning.Tuner, "save", lambda self: None)
-        yield costs
+@pytest.mark.parametrize("winner", ["channels-first", "channels-last"])
+def test_convs_take_the_layout_that_measured_fastest(tmp_path, monkeypatch, winner):
+    def race(calls):
+        return {name: calls[name][0]() or (1.0 if name == winner else 9.0) for name in calls}
 
-
-@pytest.mark.parametrize("winner", ["channels-first", "channels-first fused", "channels-last", "channels-last fused"])
-def test_convs_take_the_layout_and_fusion_that_measured_fastest(tmp_path, pretend_cudnn, winner):
-    pretend_cudnn[winner] = 1.0
-    report = frostfold.optimize(export(network(), cube()), tmp_path / "out.pt2", target="cuda").report
+    monkeypatch.setenv("FROSTFOLD_CACHE", str(tmp_path))
+    monkeypatch.setattr(cuda, "is_available", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "pretend")
+    monkeypatch.setattr(convs, "finishing", lambda call, device: call)
+    monkeypatch.setattr(convs, "calls_to_time", lambda problem, _, real=convs.calls_to_time: real(problem, "cpu"))
+    monkeypatch.setattr(tuning, "race", race)
+    source = export(network(), cube())
+    report = frostfold.optimize(source, tmp_path / "out.pt2", target="cuda").report
     assert (report.warnings, {choice.stored for choice in report.kernels}) == ([], {f"cuDNN {winner}"})
-    assert ({"cudnn_convolution_relu", "cudnn_convolution_add_relu"} <= report.after.ops_by_kind.keys()) == (
-        "fused" in winner
-    )
     kernels = [tensor for tensor in read(tmp_path / "out.pt2").tensors.values() if tensor.dim() == 4]
     assert [tensor.is_contiguous() for tensor in kernels] == ["first" in winner] * 2
 
-
-@pytest.mark.parametrize(
-    ("body", "dynamic", "expected"),
-    [
-        (lambda m, x: (x * m.w).relu_(), None, True),
-        (lambda m, x: x * m.w, [{0: Dim("n")}], False),
-        (lambda m, x: x * m.w.add_(1), None, False),
-        (lambda m, x: x.mul_(2) + 1, None, False),
-        (lambda m, x: (x + 1, x[0]), None, False),
-        (lambda m, x: x + torch.rand(3), None, False),
-        (lambda m, x: x[x > 0], None, False),
-        (lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), None, False),
-    ],
-)
-def test_what_may_be_replayed(body, dynamic, expected):
-    assert (
-        cuda_graph.can_replay(from_exported(export(Model(body, w=randn(3)), randn(2, 3), dynamic=dynamic))) == expected
-    )
+    with torch.backends.flags(fp32_precision="tf32"):
+        frostfold.preview(source, target="cuda")
+    assert len(list(tmp_path.glob("kernels-*"))) == 2
 
 
-class PretendGraph:
-    """Like a CUDA graph, it reads the buffers that it was captured with, and overwrites its outputs."""
-
-    def __init__(self, run, inputs, device):
-        self.run, self.outputs = lambda: run(*inputs), run(*inputs)
-
-    def between(self, fill, drain):
-        fill()
-        for output, value in zip(self.outputs, self.run(), strict=True):
-            output.copy_(value)
-        return drain()
+def has_cuda_kernel(op):
+    """A build without CUDA registers no such kernel, but it ships the table that other builds are made from."""
+    name = op.name().removeprefix("aten::")
+    if name not in native_functions():
+        return op.namespace == "prim"
+    entry = native_functions()[name]
+    if delegate := re.search(r"structured_delegate: (\S+)", entry):
+        entry = native_functions()[delegate[1]]
+    return "dispatch:" not in entry or bool(re.search(r"\bCUDA\b|Composite|ufunc_inner_loop", entry))
 
 
-def test_a_replay_never_overwrites_earlier_outputs_nor_casts_an_input(monkeypatch):
-    monkeypatch.setattr(cuda_graph, "CudaGraph", PretendGraph)
-    run, inputs = cuda_graph.Replay(lambda x, k: [x * k], [randn(3), 2]), [randn(3), randn(3), randn(3).double()]
-    for (output,), x in zip([run(x, 2) for x in inputs], inputs, strict=True):
-        assert_close(output, 2 * x)
+@cache
+def native_functions():
+    text = (Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml").read_text("utf-8")
+    return {entry.partition("(")[0]: entry for entry in re.sub(r"#.*", "", text).split("\n- func: ")}
+
+
+def test_ops_without_a_cuda_kernel_are_known():
+    assert all(map(has_cuda_kernel, (aten.add.Tensor, aten.linear.default, aten.mm.default)))
+    assert not has_cuda_kernel(aten._scaled_dot_product_flash_attention_for_cpu.default)
+    assert not has_cuda_kernel(torch.ops.mkldnn._linear_pointwise.default)
+
+
+class KernelLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.add(op)
+        return op(*args, **kwargs or {})
+
+
+def convs_and_attention(m, image, ids, padding):
+    x = m.second(m.norm(m.first(image)).relu()).flatten(2).mT.repeat(1, 1, 2) + m.table(ids)
+    x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) + torch.arange(8, device=x.device)
+    q, k, v = (layer(x).unflatten(-1, (2, 4)).transpose(1, 2) for layer in m.qkv)
+    weights = (q @ k.mT / 2).masked_fill(padding[:, None, None], torch.finfo().min).softmax(-1)
+    return F.gelu(m.out((weights @ v).transpose(1, 2).flatten(2)))
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """One model, as exported on each device, and its inputs."""
+    folder, qkv = tmp_path_factory.mktemp("exports"), nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+    layers = {"first": conv(), "norm": batch_norm(), "second": conv(), "table": nn.Embedding(9, 8)}
+    model = Model(convs_and_attention, **layers, qkv=qkv, out=nn.Linear(8, 8))
+    inputs = cube(), torch.randint(9, (2, 16)), torch.rand(2, 16) > 0.7
+    on_cpu = save(folder, model, *inputs)
+    return {"cpu": on_cpu, "cuda": as_if_exported_on_cuda(shutil.copy(on_cpu, folder / "cuda.pt2")), "inputs": inputs}
+
+
+@pytest.mark.parametrize("precision", ["original", "bf16", "fp16"])
+@pytest.mark.parametrize(("exported_on", "target"), [("cuda", "portable"), ("cpu", "cuda")])
+def test_the_loaded_result_runs_on_fake_cuda_tensors(tmp_path, monkeypatch, exports, exported_on, target, precision):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.delitem(codegen._BINDINGS, aten.contiguous.default)  # this binding looks for the real device
+    frostfold.optimize(exports[exported_on], tmp_path / "out.pt2", target=target, precision=precision, verify=False)
+    program, mode = with_own_devices(read(tmp_path / "out.pt2")), FakeTensorMode()
+
+    def on_cuda(tensor):
+        return fake_tensor(mode, tensor.shape, tensor.stride(), tensor.dtype, torch.device("cuda:0"))
+
+    program.tensors = {node: on_cuda(tensor) for node, tensor in program.tensors.items()}
+    executable = start(program, "auto")
+    assert [type(provider) for provider in executable.regions.values()] == [CudaGraphs]
+    assert start(program, "torch").regions == {}
+    with mode, KernelLog() as log:
+        result = executable(tuple(map(on_cuda, exports["inputs"])), {})
+    assert (result.device.type, result.dtype, result.shape) == ("cuda", torch.float32, (2, 16, 8))
+    assert len(log.ops) > 10
+    assert [op for op in log.ops if not has_cuda_kernel(op)] == []
+
+
+@pytest.mark.parametrize("precision", ["int8", "auto"])
+@pytest.mark.parametrize(("exported_on", "target"), [("cuda", "portable"), ("cpu", "cuda")])
+def test_precisions_that_only_the_cpu_has_are_refused(exports, exported_on, target, precision):
+    with pytest.raises(frostfold.UnusableInput, match="On a GPU, use bf16 or fp16"):
+        frostfold.optimize(exports[exported_on], target=target, precision=precision, inputs=[exports["inputs"]])
+
+
+def test_the_target_refuses_an_export_from_another_device(tmp_path, monkeypatch):
+    monkeypatch.setitem(CUDA, "type", "mps")
+    with pytest.raises(frostfold.UnusableInput, match="runs on mps:0"):
+        frostfold.optimize(as_if_exported_on_cuda(save(tmp_path, nn.ReLU(), randn(2))), target="cuda")
 
 
 def test_running_out_of_memory_is_one_clear_error(tmp_path, monkeypatch):

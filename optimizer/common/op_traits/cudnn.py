@@ -1,4 +1,4 @@
-"""The traits of the cuDNN kernels that the CUDA target writes into a file. Torch keeps them among ATen's ops."""
+"""The traits of cuDNN's fused kernels, which a file may hold. Torch keeps them among ATen's ops."""
 
 from frostfold.common.op_traits.trait import OpTable, Trait
 

@@ -24,10 +24,10 @@ CLEANUP = (*cleanup.RULES, *views.RULES)
 STAGES: tuple[tuple[Rule, ...], ...] = (
     CLEANUP,
     linear_fusion.RULES,
-    (*activations.RULES, *norms.RULES, *attention.RULES, *attention_options.RULES),
+    (*activations.RULES, *norms.RULES, *attention.RULES, attention_options.drop_mask),
     (*binary_folding.INTO_PRECEDING, *reparameterize.RULES, *unread_work.RULES),
     binary_folding.INTO_FOLLOWING,
-    (siblings.view_before_split, *batch_norm.RULES),
+    (siblings.view_before_split, *batch_norm.RULES, attention_options.lay_out_operands),
 )
 #: The last stage of the portable target. Other targets decide for themselves which merges pay.
 MERGES = (siblings.merge_siblings,)
@@ -51,4 +51,9 @@ _PASSES = (
 )
 NAMES = tuple(dict.fromkeys([*_PASSES, *(rule.name for stage in (*STAGES, MERGES) for rule in stage)]))
 #: The rules that were unknown to any release that did not yet record its rules in a file.
-NOT_IN_FIRST_RELEASE = (views.spell_out_type.name, known_sizes.NAME, batch_norm.batch_norm_to_affine.name)
+NOT_IN_FIRST_RELEASE = (
+    views.spell_out_type.name,
+    known_sizes.NAME,
+    batch_norm.batch_norm_to_affine.name,
+    attention_options.lay_out_operands.name,
+)

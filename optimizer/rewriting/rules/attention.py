@@ -91,6 +91,8 @@ def _build(g: Rewriter, node: Node, attention: Attention, mask: Node | None) -> 
     elif queries not in g.sure_dtypes and _fills(attention) == attention.masks:
         # A fill leaves the scores in whichever dtype the caller's inputs have given them.
         full_mask = g.call(aten.type_as.default, mask, queries)
+    if _may_overflow(g, attention, mask):
+        full_mask = _with_low_values_halved(g, full_mask)
     result = fused(queries, keys, values, full_mask)
     if attention.zeroes_dead_rows or _has_live_rows(g, mask, -math.inf):
         return result
@@ -135,6 +137,27 @@ def _with_raised_floor(g: Rewriter, mask: Node) -> Node:
     return g.call(aten.where.self, mask.args[0], *(build.full(g, [], _raised(v), mask) for v in (first, second)))
 
 
+def _may_overflow(g: Rewriter, attention: Attention, mask: Node) -> bool:
+    """Whether the highest value in a row of the mask may be finite, and yet too low for CUDA's kernel."""
+    if dtype(mask) not in (torch.float32, torch.bfloat16) or _has_live_rows(g, mask, _LOWEST_FINITE_MASK):
+        return False
+    if _fills(attention) == attention.masks:
+        return len(attention.masks) > 1 and any(_overflows(fill.value) for fill in _fills(attention))
+    if (constant := g.value(mask)) is not None:
+        return any(map(_overflows, constant.amax(-1).unique().tolist()))
+    return any(choice is None or _overflows(choice) for choice in _choices(g, mask))
+
+
+def _overflows(value: float) -> bool:
+    return -math.inf < value * math.log2(math.e) < torch.finfo(torch.float32).min
+
+
+def _with_low_values_halved(g: Rewriter, mask: Node) -> Node:
+    """Halves each value's distance below `_LOWEST_FINITE_MASK`. That is enough, and keeps their order and -inf."""
+    halved = g.call(aten.add.Tensor, build.full(g, [], _LOWEST_FINITE_MASK / 2, mask), mask, alpha=0.5)
+    return g.call(aten.maximum.default, mask, halved)
+
+
 def _as_addend(g: Rewriter, mask: Node, like: Node) -> Node:
     """The mask as adding it to the scores converts it. The fused op would read a caller's bools another way."""
     if g.sure_dtypes.certainty(mask) < Certainty.AT_LEAST and dtype(mask) == dtype(like):
@@ -148,8 +171,12 @@ def _has_live_rows(g: Rewriter, mask: Node, floor: float) -> bool:
         return bool((constant.amax(-1) > floor).all())
     if (values := triangle(g, mask)) is not None:
         return bool(values[0] > floor)
-    choices = [g.scalar(choice) for choice in mask.args[1:]] if g.op(mask) is aten.where else [None]
-    return all(choice is not None and choice > floor for choice in choices)
+    return all(choice is not None and choice > floor for choice in _choices(g, mask))
+
+
+def _choices(g: Rewriter, mask: Node) -> list[float | None]:
+    """The values that the mask is made of. None stands for any."""
+    return [g.scalar(choice) for choice in mask.args[1:]] if g.op(mask) is aten.where else [None]
 
 
 def _hides_anything(g: Rewriter, attention: Attention) -> bool:

@@ -1,18 +1,21 @@
-"""Masks and repeated heads that `scaled_dot_product_attention` can do without."""
+"""Masks that `scaled_dot_product_attention` can do without, and the layouts that its fused kernels need."""
+
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from frostfold.graph.nodes import arguments, aten, dtype, operand, rank, shape
-from frostfold.report.advice import NO_GAIN
-from frostfold.rewriting import build
+from frostfold.analysis.layouts import contiguous_copy, example_offset, geometry
+from frostfold.graph.nodes import arguments, aten, dtype, fake, rank, shape
 from frostfold.rewriting.matchers.masks import triangle
 from frostfold.rewriting.rewriter import Rewriter
-from frostfold.rewriting.rule import Refusal, Replacement, rule
+from frostfold.rewriting.rule import Replacement, rule
 from frostfold.rewriting.rules.attention import HIDDEN, restore_nans
-from frostfold.rewriting.rules.views import is_reshape
 
+#: On a GPU, fused attention raises unless each row of its operands starts at a multiple of this many bytes.
+ATTENTION_ALIGNMENT = 16
 _ROOTS = (aten.scaled_dot_product_attention,)
+_OPERANDS = ("query", "key", "value")
 
 
 @rule("attention-mask", _ROOTS, exact=False)
@@ -35,31 +38,31 @@ def drop_mask(g: Rewriter, node: Node) -> Replacement:
     return restore_nans(g, result, given["query"], given["key"], given["value"], is_causal=is_causal)
 
 
-def _before_repeat(g: Rewriter, node: Node) -> Node | None:
-    """The tensor of which `node` repeats each head several times in a row."""
-    if rank(node) != 4:
-        return None
-    if node.target is aten.repeat_interleave.self_int and g.op(node):
-        return operand(node) if arguments(node)["dim"] in (1, -3) else None
-    if not is_reshape(g, node) or g.op(expanded := operand(node)) is not aten.expand or rank(expanded) != 5:
-        return None
-    batch, heads, repeats, *rest = shape(expanded)
-    if shape(operand(expanded)) != (batch, heads, 1, *rest) or shape(node) != (batch, heads * repeats, *rest):
-        return None
-    return build.reshape(g, operand(expanded), (batch, heads, *rest))
-
-
-@rule("attention-groups", _ROOTS, exact=False)
-def share_heads(g: Rewriter, node: Node) -> Replacement:
+@rule("attention-layout", _ROOTS, exact=False)
+def lay_out_operands(g: Rewriter, node: Node) -> Replacement:
+    """Copies an operand on which a GPU's fused kernel would raise, or which would leave it to the slow one."""
     given = arguments(node)
-    keys, values = _before_repeat(g, given["key"]), _before_repeat(g, given["value"])
-    if keys is None or values is None or shape(keys)[:2] != shape(values)[:2]:
+    if rank(node) != 4 or not all(_is_aligned(shape(given[name])[-1], node) for name in _OPERANDS):
+        return None  # no layout gets it the fused kernel
+    misfits = [name for name in _OPERANDS if not _has_aligned_rows(given[name])]
+    # Torch pads the rows of a mask itself.
+    if (mask := given["attn_mask"]) is not None and not _starts_with_dense_row(mask):
+        misfits.append("attn_mask")
+    if not misfits:
         return None
-    if any(shape(given[name])[:-2] != shape(given["key"])[:-2] for name in ("query", "value")):
-        return None
-    if not g.runs_on_cpu and dtype(node).itemsize >= 4:
-        raise Refusal("on a GPU, only half precision has a fused kernel for shared heads", NO_GAIN)
-    return g.call_by_name(node.target, given | {"key": keys, "value": values, "enable_gqa": True})
+    return g.call_by_name(node.target, given | {name: contiguous_copy(g.call, given[name]) for name in misfits})
 
 
-RULES = (drop_mask, share_heads)
+def _is_aligned(elements: Any, of: Node) -> bool:
+    """Whether so many elements take a multiple of the kernel's alignment, at any size."""
+    count = elements.node.expr if isinstance(elements, torch.SymInt) else elements
+    return bool(count * dtype(of).itemsize % ATTENTION_ALIGNMENT == 0)
+
+
+def _starts_with_dense_row(node: Node) -> bool:
+    has_dense_rows = shape(node)[-1:] in ((), (1,)) or geometry(fake(node))[1][-1] == 1
+    return has_dense_rows and _is_aligned(example_offset(node), node)
+
+
+def _has_aligned_rows(node: Node) -> bool:
+    return _starts_with_dense_row(node) and all(_is_aligned(stride, node) for stride in fake(node).stride()[:-1])

@@ -11,6 +11,7 @@ from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal, Replacement, rule
+from frostfold.rewriting.rules.attention_options import ATTENTION_ALIGNMENT
 from frostfold.rewriting.rules.views import is_reshape, permutation
 
 SPLITS = ops.named("split split_with_sizes chunk")
@@ -55,8 +56,8 @@ def mergeable(g: Rewriter, node: Node) -> list[Layer]:
 
 
 def _without_misaligning(g: Rewriter, layers: list[Layer]) -> list[Layer]:
-    """Fused attention on a GPU raises unless each row of its operands starts at a multiple of 16 bytes."""
-    aligned = [layer for layer in layers if layer.channels * dtype(layer.node).itemsize % 16 == 0]
+    """Attention would have to copy operands whose rows a merge had misaligned."""
+    aligned = [layer for layer in layers if layer.channels * dtype(layer.node).itemsize % ATTENTION_ALIGNMENT == 0]
     if len(aligned) == len(layers):
         return layers
     attending = [layer for layer in layers if _feeds_attention(g, layer.node)]

@@ -21,7 +21,7 @@ def allocate(size: int) -> Tensor:
     """Bytes in huge pages where the system has them: those are quicker to fault in, and to stream through."""
     if size < _HUGE_PAGE:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     block = torch.frombuffer(pages, dtype=torch.uint8)

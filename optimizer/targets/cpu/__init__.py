@@ -12,6 +12,7 @@ from frostfold.rewriting.rule import Rule
 from frostfold.runtime.onednn.epilogues import KERNELS
 from frostfold.targets import around_attention
 from frostfold.targets.cpu import attention, epilogues, lowering, small_ops
+from frostfold.targets.cpu.shared_heads import share_heads
 from frostfold.targets.dtype_guards import guard_input_dtypes
 from frostfold.targets.portable import Eager
 from frostfold.targets.tuning import Tuner, this_processor
@@ -24,6 +25,7 @@ class Cpu(Eager):
         lowering.NAME,
         epilogues.NAME,
         attention.NAME,
+        share_heads.name,
         *(rule.name for rule in (*around_attention.RULES, *small_ops.RULES)),
     )
     timed_rules = tuple(rule.name for rule in rules.MERGES)
@@ -34,7 +36,7 @@ class Cpu(Eager):
         self._tuner = Tuner(progress, this_processor())
 
     def stages(self) -> list[tuple[Rule, ...]]:
-        return [(lowering.merging_rule(self._tuner),), (*around_attention.RULES, *small_ops.RULES)]
+        return [(share_heads,), (lowering.merging_rule(self._tuner),), (*around_attention.RULES, *small_ops.RULES)]
 
     def lower(self, g: Rewriter) -> list[KernelChoice]:
         kernels = lowering.Lowering(self._tuner)

@@ -1,12 +1,12 @@
-"""`--target cuda`: a CUDA program from any export, with merged layers and, where they measure faster, fused convs."""
+"""`--target cuda`: a CUDA program from any export, with merged layers, and convs in the layout that measures faster."""
 
 from collections.abc import Callable
 
 import torch
 
+from frostfold.analysis.portability import obstacle_to_gpu
 from frostfold.common.errors import UnusableInput
-from frostfold.graph.devices import is_available
-from frostfold.graph.nodes import walk
+from frostfold.graph.devices import fp32_precisions, is_available
 from frostfold.graph.program import Program
 from frostfold.report.records import KernelChoice
 from frostfold.rewriting import rules
@@ -17,17 +17,6 @@ from frostfold.targets import around_attention
 from frostfold.targets.cuda import convs
 from frostfold.targets.portable import Eager
 from frostfold.targets.tuning import Tuner
-
-_CPU_ONLY = ("mkldnn", "_for_cpu")
-_NEEDS_A_CPU_OPERAND = (
-    "packed_sequence",
-    "pack_padded",
-    "lstm.data",
-    "gru.data",
-    "rnn_tanh.data",
-    "rnn_relu.data",
-    "tensor_split.tensor_indices",
-)
 
 
 class Cuda(Eager):
@@ -40,13 +29,14 @@ class Cuda(Eager):
         self._device = program.device if torch.device(program.device).type == "cuda" else "cuda:0"
         if program.device not in ("cpu", self._device):
             raise UnusableInput(f"--target cuda needs a CPU or CUDA program, and this one runs on {program.device}.")
-        self._tuner = Tuner(progress, torch.cuda.get_device_name(self._device)) if is_available(self._device) else None
+        self._tuner = Tuner(progress, _this_gpu(self._device)) if is_available(self._device) else None
 
     def stages(self) -> list[tuple[Rule, ...]]:
         return [rules.MERGES, around_attention.RULES]
 
     def lower(self, g: Rewriter) -> list[KernelChoice]:
-        _require_movable(g.program)
+        if obstacle := obstacle_to_gpu(g.program):
+            raise UnusableInput(f"--target cuda: {obstacle}")
         g.program.device = self._device
         if self._tuner is None:
             return []
@@ -56,15 +46,7 @@ class Cuda(Eager):
         return lowering.choices()
 
 
-def _require_movable(program: Program) -> None:
-    for node in walk(program.graph):
-        if node.op != "call_function":
-            continue
-        op = str(node.target)
-        is_cpu_autocast = "autocast" in op and node.args[:1] == ("cpu",)
-        if is_cpu_autocast or any(part in op for part in _CPU_ONLY):
-            raise UnusableInput(f"--target cuda: {op} works only on the CPU. Start from the original export.")
-        if program.device == "cpu" and any(part in op for part in _NEEDS_A_CPU_OPERAND):
-            raise UnusableInput(
-                f"--target cuda: {op} needs an operand that stays on the CPU. Export the model on a GPU."
-            )
+def _this_gpu(device: str) -> str:
+    """All that decides which layout is faster."""
+    precisions = fp32_precisions(torch.device(device))
+    return repr((torch.cuda.get_device_name(device), torch.backends.cudnn.version(), precisions))

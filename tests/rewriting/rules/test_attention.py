@@ -130,7 +130,9 @@ def test_constant_masks(mask, is_needed):
 )
 def test_repeated_heads(repeat, is_grouped):
     model = Model(lambda m, q, k, v: F.scaled_dot_product_attention(q, repeat(k), repeat(v)))
-    assert (optimized(model, randn(2, 6, 5, 4), *heads()[:2]).after.ops == 1) == is_grouped
+    inputs = (randn(2, 6, 5, 4), *heads()[:2])
+    assert ("attention-groups" in optimized(model, *inputs, target="cpu").rule_counts) == is_grouped
+    assert frostfold.preview(export(model, *inputs)).rewrites == []
 
 
 @pytest.mark.parametrize(("dtype", "fill"), [(torch.float16, -65504.0), (torch.bfloat16, -1e4)])
@@ -207,27 +209,6 @@ def test_a_nan_that_arises_in_the_keys_alone_stays_hidden():
     assert ATTENTION in ops(optimized(Model(body, project=nn.Linear(4, 12, False)), x, padding, calls=calls))
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        FORMS["rows filled"],
-        lambda m, q, k, v, mask: masked_attention(m, q, k, v, torch.where(mask, torch.finfo().min, 0.0)),
-    ],
-)
-def test_a_finite_mask_does_not_overflow_in_the_kernel_of_a_gpu(body):
-    mask = torch.rand(2, 1, 5, 5) > 0.5
-    program = frostfold.optimize(export(Model(body), *heads(), mask), verify=False).program
-    lowest = min(float(tensor.min()) for tensor in program.state_dict.values())
-    assert torch.finfo().min / math.log2(math.e) < lowest < -1e30
-
-
 def test_a_mask_of_queries_is_not_handed_to_the_fused_op():
     report = optimized(Model(masked_attention), *heads(), randn(2, 1, 5, 1))
     assert "same for every key" in refusals(report, "recognize-attention")
-
-
-@pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 0), (torch.float16, 1)])
-def test_heads_are_shared_on_a_gpu_only_in_half_precision(dtype, count):
-    model = Model(lambda m, q, k: F.scaled_dot_product_attention(q, *[k.repeat_interleave(2, 1)] * 2))
-    program = export(model, randn(2, 6, 5, 4).to(dtype), heads()[0].to(dtype))
-    assert frostfold.preview(program, target="cuda").rule_counts["attention-groups"] == count

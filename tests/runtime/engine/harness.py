@@ -4,6 +4,7 @@ import copy
 import ctypes
 import math
 import mmap
+import sys
 from collections import Counter
 
 import torch
@@ -18,6 +19,14 @@ from tests.support import export
 
 PAGE = mmap.PAGESIZE
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def forbid_page(address):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.CDLL("kernel32").VirtualProtect(address, ctypes.c_size_t(PAGE), no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(PAGE), 0) == 0
 
 
 class GuardedMemory:
@@ -44,9 +53,9 @@ class GuardedMemory:
         return offsets, guards, end
 
     def _map(self, guards, total):
-        block = torch.frombuffer(mmap.mmap(-1, total, mmap.MAP_PRIVATE), dtype=torch.uint8).fill_(255)
+        block = torch.frombuffer(mmap.mmap(-1, total, access=mmap.ACCESS_COPY), dtype=torch.uint8).fill_(255)
         for guard in guards:
-            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.data_ptr() + guard), PAGE, 0) == 0
+            forbid_page(ctypes.c_void_p(block.data_ptr() + guard))
         return block
 
     def _place(self, lifetimes):

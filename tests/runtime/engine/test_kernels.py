@@ -298,3 +298,14 @@ def test_broadcasting_and_dtypes(chance):
     x, y = (shuffled(chance, randn([chance.choice([1, each, each]) for each in sizes])).to(dtype) for _ in range(2))
     model = Model(lambda m, x, y, ids: (torch.add(x * y, x, alpha=2).sigmoid() + ids, x > y))
     agrees(chance, model, x, y, torch.randint(-3, 3, sizes[-1:]), kernel="elementwise")
+
+
+def test_attention_reads_repeated_heads_in_place(chance):
+    def repeated(x):
+        return x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
+
+    model = Model(lambda m, q, k, v: F.scaled_dot_product_attention(q, repeated(-k), (-v).repeat_interleave(3, 1)))
+    shared = Model(lambda m, q, k, v: F.scaled_dot_product_attention(q, -k, -v, enable_gqa=True))
+    keys = (2, 2, size(chance), size(chance))
+    inputs = randn(2, 6, size(chance), keys[-1]), randn(keys), randn(keys)
+    assert agrees(chance, model, *inputs, kernel="attention").kernels == OnEngine(shared, *inputs).kernels

@@ -31,6 +31,10 @@ def attention(b: Builder, queries: View, keys: View, values: View, mask: View | 
         b.require_at_most(key_count, length)
     group = heads // key_heads if has_groups and is_static(heads, key_heads) else 1
     b.require_equal(heads, key_heads * group)
+    distinct_keys, distinct_values = _distinct_heads(b, keys), _distinct_heads(b, values)
+    if is_static(heads) and distinct_keys.sizes[-3] == distinct_values.sizes[-3] != key_heads:
+        keys, values, key_heads = distinct_keys, distinct_values, distinct_keys.sizes[-3]
+        group = heads // key_heads
 
     # With positions outside the heads, which is how the next layer reads it.
     result = b.temporary((*batch, length, heads, features), b.dtype).move(-3, -2)
@@ -49,6 +53,15 @@ def attention(b: Builder, queries: View, keys: View, values: View, mask: View | 
     factor = Literal.of(1 / math.sqrt(depth) if scale is None else scale)
     b.add(Attention(output, Computed(), queries, keys, values, mask, factor, is_causal, tiles))
     return result
+
+
+def _distinct_heads(b: Builder, view: View) -> View:
+    """Without the repeats that a model makes for the heads of a group, so that those need not be copied."""
+    source = b.remembered.get(("reshaped from", view))
+    if source is None or source.rank != view.rank + 1 or source.strides[-3] != 0 or not is_static(*source.sizes[-4:-2]):
+        return view
+    is_by_head = (source.sizes[:-4], source.sizes[-2:]) == (view.sizes[:-3], view.sizes[-2:])
+    return source.select(-3, 0) if is_by_head else view
 
 
 def _additive_by_key(b: Builder, mask: View) -> View:

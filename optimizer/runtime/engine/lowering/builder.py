@@ -143,7 +143,9 @@ class Builder:
 
     def reshape(self, view: View, sizes: Sequence[Size]) -> View:
         self.require_equal(view.count, math.prod(sizes))
-        return view.reshape(sizes) or dense(self.copy(view).buffer, sizes)
+        reshaped = view.reshape(sizes) or dense(self.copy(view).buffer, sizes)
+        self.remembered["reshaped from", reshaped] = view
+        return reshaped
 
     def as_rows(self, view: View) -> View:
         """In fp32, with the last dimension dense: what the tile reads."""

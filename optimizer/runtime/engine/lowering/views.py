@@ -105,6 +105,13 @@ def expand(b: Builder, x: View, sizes: Sequence[Size], *_: Any) -> View:
     return b.broadcast(x, [kept if size == -1 else size for size, kept in zip(sizes, own, strict=True)])
 
 
+@lowers("repeat_interleave.self_int")
+def repeat_interleave(b: Builder, x: View, repeats: Size, dim: int | None, total: Size | None) -> View:
+    b.require(dim is not None and total is None and is_static(repeats) and repeats > 0, "its form is unusual")
+    dim = b.dimension(dim or 0, x.rank)
+    return b.reshape(x.insert(dim + 1, repeats), (*x.sizes[:dim], x.sizes[dim] * repeats, *x.sizes[dim + 1 :]))
+
+
 @lowers("expand_as")
 def expand_as(b: Builder, x: View, other: View) -> View:
     return b.broadcast(x, other.sizes)

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -25,6 +24,7 @@ from frostfold.runtime.engine.native.language import (
     when,
 )
 from frostfold.runtime.engine.native.machine import Machine
+from frostfold.runtime.engine.native.openmp import torchs_openmp
 
 # The context of one call is an array of integers. The barrier's counter has a cache line to itself.
 _TABLE, _STEPS, _CLOCK, _IS_PARALLEL, _THREAD_NUMBER, _THREAD_COUNT, _YIELD, _GAVE_UP = range(8)
@@ -111,12 +111,9 @@ class Launcher:
     """Making one raises `OSError` or `AttributeError` if this build of torch has no OpenMP that we can use."""
 
     def __init__(self, machine: Machine) -> None:
-        library: Any = ctypes.CDLL(torch._C.__file__)
-        self._parallel = library.GOMP_parallel
-        self._parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-        self._parallel.restype = None
-        services = (library.omp_get_thread_num, library.omp_get_num_threads, library.sched_yield)
-        addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in services]
+        openmp = torchs_openmp()
+        self._parallel = openmp.parallel
+        addresses = (openmp.thread_number, openmp.thread_count, openmp.yield_thread)
         self._constant_part = [*addresses, *[0] * (_BASES - _GAVE_UP)]
         self._driver = compiler_for(machine).address_of("driver", 1, _emit_driver)
         self._serial = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._driver)
@@ -126,7 +123,7 @@ class Launcher:
         context = (ctypes.c_int64 * (_BASES + len(bases)))()
         context[:] = [table, steps, stamps, threads > 1, *self._constant_part, *bases]
         if threads > 1:
-            self._parallel(self._driver, context, threads, 0)
+            self._parallel(self._driver, context, threads)
         else:
             self._serial(context)
         return not context[_GAVE_UP]

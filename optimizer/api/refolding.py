@@ -80,7 +80,7 @@ class RefoldableProgram:
         self._state = {node: (kept[node], program.tensors[kept[node]]) for node in kept if node not in shared}
         # The constant graph's placeholders with their weights, and its results with their places in the program.
         self._sources = {source: self.nodes[name] for source, name in folded.sources.items()}
-        self._results = dict(zip(results(folded.recipe), folded.made, strict=True))
+        self._results = dict(zip(results(folded.constant_graph), folded.folded_weights, strict=True))
 
     def _recomputed(self, weights: dict[Node, Tensor], changed: Mapping[Node, Tensor]) -> dict[Node, Tensor] | None:
         """The program's weights that the changed ones feed. None if a rewrite may not hold for the new values."""

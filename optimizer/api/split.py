@@ -125,11 +125,14 @@ def _constant_half(original: Program, folded: Folded) -> Program:
                 inputs[node] = _USER_INPUT
             else:
                 inputs[node], tensors[node] = original.inputs[old], original.tensors[old]
-    twins = {node: by_name[name] for node, name in folded.sources.items()}
-    for node in folded.recipe.nodes:
+    node_map = {node: by_name[name] for node, name in folded.sources.items()}
+    for node in folded.constant_graph.nodes:
         if node.op == "call_function":
-            twins[node] = graph.node_copy(node, twins.__getitem__)
-    values = {weight: twins[result] for weight, result in zip(folded.made, results(folded.recipe), strict=True)}
+            node_map[node] = graph.node_copy(node, node_map.__getitem__)
+    values = {
+        weight: node_map[result]
+        for weight, result in zip(folded.folded_weights, results(folded.constant_graph), strict=True)
+    }
     values |= {weight: by_name[name] for weight, name in folded.kept.items()}
     graph.output(tuple(values[weight] for weight in folded.program.weights))
 

@@ -91,10 +91,10 @@ class _Fates:
         self._weights = program.weights | original.weights
         self._inputs = {*program.user_inputs, *original.user_inputs}
         self._folded_into = defaultdict(list)
-        for weight, making in zip(folded.made, folded.makings(), strict=True):
-            for node in making:
+        for weight, producers in zip(folded.folded_weights, folded.producers_of_each(), strict=True):
+            for node in producers:
                 self._folded_into[node.name].append(self._weights[weight])
-        self._made = set(folded.made)
+        self._folded_weights = set(folded.folded_weights)
         self._removed_by = {name: entry for entry in self._report.rewrites for name in (entry.node, *entry.removed)}
         self._link = cache(self._link_to)
         self._refused = defaultdict(list)
@@ -110,7 +110,7 @@ class _Fates:
 
     def of(self, node: Node) -> Iterator[Finding]:
         start = self._link(node)
-        if node in self._made:
+        if node in self._folded_weights:
             yield Finding("folds", "it is computed once, and stored", "", [start])
         elif staying := self._staying.get(node.name):
             yield from self._why_it_stays(staying, start)

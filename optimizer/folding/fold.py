@@ -34,45 +34,45 @@ class Folded:
     """The main program, and the constant graph that computes the weights that it still lacks."""
 
     program: Program
-    recipe: Graph
-    sources: dict[Node, str]  # the recipe's placeholders, with the names of the original weights
-    made: list[Node]  # the program's placeholder for each result of the recipe
+    constant_graph: Graph
+    sources: dict[Node, str]  # the constant graph's placeholders, with the names of the original weights
+    folded_weights: list[Node]  # the program's placeholder for each result of the constant graph
     kept: dict[Node, str]  # the program's other weights, with the names that they had
     evaluator: Evaluator
 
-    def makings(self) -> Iterator[list[Node]]:
-        """For each folded weight, the nodes of the recipe that make it."""
-        return _makings(self.recipe)
+    def producers_of_each(self) -> Iterator[list[Node]]:
+        """For each folded weight, the nodes of the constant graph that make it."""
+        return _producers_of_each(self.constant_graph)
 
     def values(self) -> Iterator[tuple[Node, torch.Tensor]]:
-        for node, value in zip(self.made, self.evaluator.stream(results(self.recipe)), strict=True):
+        for node, value in zip(self.folded_weights, self.evaluator.stream(results(self.constant_graph)), strict=True):
             yield node, with_strides(value, fake(node).stride())
 
 
-def _makings(recipe: Graph) -> Iterator[list[Node]]:
+def _producers_of_each(constant_graph: Graph) -> Iterator[list[Node]]:
     """A list stops at any other result that lies deep in the graph, so that a long chain is not listed many times."""
     depths: dict[Node, int] = {}
-    for node in recipe.nodes:
+    for node in constant_graph.nodes:
         depths[node] = 1 + max(map(depths.__getitem__, node.all_input_nodes), default=0)
-    deep = {result for result in results(recipe) if depths[result] > _DEEPEST_REPEATED}
-    for result in results(recipe):
+    deep = {result for result in results(constant_graph) if depths[result] > _DEEPEST_REPEATED}
+    for result in results(constant_graph):
         yield [*ancestors(result.all_input_nodes, lambda node: [] if node in deep else node.all_input_nodes), result]
 
 
 def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator) -> Folded:
     """Edits `program`, and computes nothing yet."""
     names = program.weights
-    recipe, copies = Graph(), dict[Node, Node]()
+    constant_graph, copies = Graph(), dict[Node, Node]()
     used = set(ancestors(split.folded))
     for node in (*(weight for weight in names if weight in used), *split.constant):
-        copies[node] = recipe.node_copy(node, copies.__getitem__)
+        copies[node] = constant_graph.node_copy(node, copies.__getitem__)
         if program.weights_may_change and (bound := marks.MAGNITUDE_BOUND.get(node)):
             _add_check(program, copies[node], *bound)
-    recipe.output(tuple(copies[node] for node in split.folded))
+    constant_graph.output(tuple(copies[node] for node in split.folded))
     sources = {copies[node]: name for node, name in names.items() if node in copies}
     tensors = {copies[node]: tensor for node, tensor in program.tensors.items() if node in copies}
-    recipe_evaluator = Evaluator(tensors, evaluator.device)
-    recipe_evaluator.remembered = {
+    constant_evaluator = Evaluator(tensors, evaluator.device)
+    constant_evaluator.remembered = {
         copies[node]: value for node, value in evaluator.remembered.items() if node in copies
     }
 
@@ -83,9 +83,9 @@ def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator)
     after_buffers = next(
         n for n in program.graph.nodes if n not in program.inputs or program.inputs[n].kind not in leading
     )
-    made = [
-        _store(program, node, _readable_name(making, sources, taken), after_buffers, fresh=node in split.fresh)
-        for node, making in zip(split.folded, _makings(recipe), strict=True)
+    folded_weights = [
+        _store(program, node, _readable_name(producers, sources, taken), after_buffers, fresh=node in split.fresh)
+        for node, producers in zip(split.folded, _producers_of_each(constant_graph), strict=True)
     ]
     for node in reversed(program.graph.nodes):
         if node in copies and node.op != "placeholder" and not node.users:
@@ -94,7 +94,7 @@ def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator)
         if not node.users and not is_kept(node) and node not in effects.volatile:
             program.remove_weight(node)
     kept = {node: name for node, name in names.items() if node in program.inputs}
-    return Folded(program, recipe, sources, made, kept, recipe_evaluator)
+    return Folded(program, constant_graph, sources, folded_weights, kept, constant_evaluator)
 
 
 def _add_check(program: Program, node: Node, limit: float, reason: str) -> None:
@@ -121,9 +121,9 @@ def _store(program: Program, node: Node, name: str, position: Node, *, fresh: bo
     return weight
 
 
-def _readable_name(making: list[Node], sources: dict[Node, str], taken: Counter[str]) -> str:
+def _readable_name(producers: list[Node], sources: dict[Node, str], taken: Counter[str]) -> str:
     """After the weight that it most resembles. Never that weight's own name, which a checkpoint would overwrite."""
-    node, weights = making[-1], [source for source in making if source in sources]
+    node, weights = producers[-1], [source for source in producers if source in sources]
 
     def resemblance(weight: Node) -> tuple[bool, bool, int]:
         is_bias = sources[weight].endswith("bias") and rank(node) == 1

@@ -8,6 +8,7 @@ from frostfold.folding.fold import fold
 from frostfold.folding.partition import split
 from frostfold.pipeline.compilation import Compilation
 from frostfold.pipeline.pass_manager import Pass, Repeat
+from frostfold.precision.layers import fp32_layers
 from frostfold.rewriting import rules
 from frostfold.rewriting.driver import run_to_fixed_point
 from frostfold.rewriting.passes import (
@@ -23,6 +24,7 @@ from frostfold.rewriting.passes import (
     strides,
 )
 from frostfold.serialization.writer import gather_shared_state
+from frostfold.targets.dtype_guards import guard_input_dtypes
 
 
 def _mark_kept(c: Compilation) -> bool:
@@ -58,6 +60,13 @@ def _apply_rules(c: Compilation) -> None:
     while deduplicate.pool_equal_values(c.rewriter):
         if not run_to_fixed_point(c.rewriter, stages[-1]):
             break
+
+
+def _guard_dtypes(c: Compilation) -> bool:
+    """This comes before lowering, since a dtype that is checked can allow rewrites that were refused."""
+    if not (c.target.needs_dtype_guards or c.options.lowers_precision) or c.options.exact:
+        return False
+    return guard_input_dtypes(c.rewriter, {layer.node for layer in fp32_layers(c.rewriter)})
 
 
 def _choose_precision(c: Compilation) -> bool:
@@ -113,6 +122,7 @@ NORMALIZE = (
 )
 ERASE_DEAD_CODE = Pass("erase-dead-code", _erase_dead_code, uses_rewriter=True)
 APPLY_RULES = Pass("apply-rules", _apply_rules, uses_rewriter=True)
+GUARD_DTYPES = Pass("guard-dtypes", _guard_dtypes)
 
 #: After these the program is still in its own precision, and has no target's kernels. `observe` stops here.
 REWRITING = (
@@ -121,7 +131,7 @@ REWRITING = (
     *NORMALIZE,
     Pass("correct-strides", _correct_strides),
     # The rules may remove the reader that kept an op in place, or make a condition constant.
-    Repeat((ERASE_DEAD_CODE, APPLY_RULES, ERASE_DEAD_CODE), while_changed_by=NORMALIZE),
+    Repeat((ERASE_DEAD_CODE, APPLY_RULES, ERASE_DEAD_CODE), while_changed_by=(*NORMALIZE, GUARD_DTYPES)),
 )
 
 PASSES = (

@@ -37,27 +37,30 @@ def summary_of(program: Program) -> Summary:
 
 def folded_values(folded: Folded) -> list[FoldedValue]:
     names, values = folded.program.weights, []
-    stored = folded.sources | dict(zip(results(folded.recipe), map(names.__getitem__, folded.made), strict=True))
-    for weight, making in zip(folded.made, folded.makings(), strict=True):
-        positions = {node: position for position, node in enumerate(making)}
+    stored = folded.sources | dict(
+        zip(results(folded.constant_graph), map(names.__getitem__, folded.folded_weights), strict=True)
+    )
+    for weight, producers in zip(folded.folded_weights, folded.producers_of_each(), strict=True):
+        positions = {node: position for position, node in enumerate(producers)}
         is_whole = {
-            node: node.op != "placeholder" and all(map(positions.__contains__, node.all_input_nodes)) for node in making
+            node: node.op != "placeholder" and all(map(positions.__contains__, node.all_input_nodes))
+            for node in producers
         }
         steps = [
             Step(kind_of(node), shape_of(node), tuple(map(positions.__getitem__, node.all_input_nodes)), "op")
             if is_whole[node]
             else Step(stored[node], shape_of(node), (), "weight")
-            for node in making
+            for node in producers
         ]
         values.append(
             FoldedValue(
                 name=names[weight],
-                module=module_path(making[-1]),
+                module=module_path(producers[-1]),
                 dtype=str(dtype(weight)).removeprefix("torch."),
                 shape=list(shape(weight)),
                 bytes=byte_size(weight),
                 sources=[step.label for step in steps if step.role == "weight"],
-                ops=[kind_of(node) for node in making if is_whole[node] and not is_getitem(node)],
+                ops=[kind_of(node) for node in producers if is_whole[node] and not is_getitem(node)],
                 recipe=steps,
             )
         )

@@ -16,7 +16,6 @@ from frostfold.rewriting.driver import run_to_fixed_point
 from frostfold.rewriting.matchers.layers import LAYERS, read_layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Replacement, Rule
-from frostfold.targets.dtype_guards import guard_input_dtypes
 
 NAME = "precision"
 
@@ -41,7 +40,6 @@ class Conversion:
 
     def apply(self, g: Rewriter) -> list[LayerPrecision]:
         """`g` must be newer than this conversion, so that it knows the statistics for constants."""
-        guard_input_dtypes(g, self._formats.keys() - self._tables.keys())
         run_to_fixed_point(g, (Rule(NAME, LAYERS | {aten.embedding}, False, self._convert),))
         records = [self._record(node) for node in self._weight_shapes]
         tidying = dict.fromkeys(rule for each in self._formats.values() for rule in each.rules)

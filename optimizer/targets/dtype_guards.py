@@ -8,14 +8,14 @@ from frostfold.graph.nodes import aten, dtype, inherit_origin, is_tensor, operan
 from frostfold.rewriting.rewriter import Rewriter
 
 
-def guard_input_dtypes(g: Rewriter, layers: Collection[Node]) -> None:
+def guard_input_dtypes(g: Rewriter, layers: Collection[Node]) -> bool:
     """ATen refuses a uint8 image for an fp32 layer. A cast would accept it, and oneDNN would compute in uint8.
 
-    One check often settles the dtypes of all later layers, so they are taken in order.
+    One check often settles the dtypes of all later layers, so they are taken in order. Returns whether it added any.
     """
     if all(operand(layer) in g.sure_dtypes for layer in layers):
-        return
-    graph = g.program.graph
+        return False
+    graph, added = g.program.graph, False
     restore_order(graph)
     for node in list(graph.nodes):
         if node in layers and operand(node) not in g.sure_dtypes:
@@ -29,7 +29,9 @@ def guard_input_dtypes(g: Rewriter, layers: Collection[Node]) -> None:
             g.constants.add(check)
             for settled in (check, *reversed(chain)):
                 g.sure_dtypes.add(settled)
+            added = True
         g.sure_dtypes.add(node)
+    return added
 
 
 def _dtype_chain(g: Rewriter, value: Node) -> list[Node]:

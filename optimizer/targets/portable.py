@@ -20,6 +20,7 @@ class Portable:
     device: ClassVar[str] = "cpu"
     rule_names: ClassVar[tuple[str, ...]] = ()
     timed_rules: ClassVar[tuple[str, ...]] = ()
+    needs_dtype_guards: ClassVar[bool] = False
 
     def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
         pass

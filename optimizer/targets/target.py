@@ -24,6 +24,8 @@ class Target(Protocol):
     rule_names: ClassVar[tuple[str, ...]]
     #: The names of the portable rules that it applies only where they measure faster.
     timed_rules: ClassVar[tuple[str, ...]]
+    #: Whether its kernels accept dtypes that ATen refuses. The input of each fp32 layer is then checked.
+    needs_dtype_guards: ClassVar[bool]
 
     def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
         """Raises `UnusableInput` for a program that it cannot serve. It must not edit the program."""

@@ -6,7 +6,7 @@ from torch import nn
 
 import frostfold
 from frostfold.files.provenance import Provenance
-from tests.support import Model, batch_norm, conv, cube, randn, save
+from tests.support import Model, batch_norm, conv, cube, export, randn, save
 
 
 def network():
@@ -45,6 +45,14 @@ def test_the_cpu_target_is_frozen_and_hides_no_op(tmp_path, onednn_wins):
     assert "conv2d" not in report.after.ops_by_kind
     assert caught(output, "conv2d", "relu", "linear", "batch_norm") == ["conv2d", "relu", "linear"]
     assert frostfold.check(output, frozen=True)
+
+
+@pytest.mark.parametrize("options", [{"target": "cpu"}, {"precision": "bf16"}])
+def test_frozen_passes_a_file_whose_lowering_settles_a_dtype(tmp_path, onednn_wins, options):
+    model = Model(lambda m, x: (m.conv(x), m.norm(x).sin()), conv=conv(), norm=batch_norm())
+    report = frostfold.optimize(export(model, cube()), tmp_path / "out.pt2", verify=False, **options).report
+    assert report.rule_counts["batch-norm-to-affine"] == 1
+    assert frostfold.check(tmp_path / "out.pt2", frozen=True)
 
 
 def test_frozen_is_judged_under_the_options_given(tmp_path):

@@ -99,7 +99,9 @@ def test_a_backend_is_found_by_entry_point(tmp_path, monkeypatch):
     entry = importlib.metadata.EntryPoint("negate", f"{__name__}:negating_backend", backends.ENTRY_POINTS)
     monkeypatch.setattr(backends, "entry_points", importlib.metadata.EntryPoints([entry]).select)
     monkeypatch.setattr(backends, "_registered", {})
-    frostfold.optimize(export(Model(lambda m, x: x + 1), randn(3)), tmp_path / "out.pt2", fuse="negate=add")
+    frostfold.optimize(
+        export(Model(lambda m, x: x + 1), randn(3)), tmp_path / "out.pt2", fuse="negate=add", verify=False
+    )
     assert frostfold.load(tmp_path / "out.pt2")(torch.ones(3)).tolist() == [-2] * 3
 
 

@@ -3,19 +3,22 @@ import torch
 from safetensors.torch import save_file
 
 import frostfold
+from frostfold.precision.sensitivity import Sensitivity
 from frostfold.targets import tuning
 from tests.support import save
 
 
 @pytest.fixture(autouse=True)
-def narrower_is_faster(monkeypatch):
-    """On layers as small as the tests' fp32 measures fastest, and `auto` would change nothing."""
-    costs = {"fp32": 100.0, "bf16": 50.0, "int8": 25.0}
-    monkeypatch.setattr(
-        tuning.Tuner,
-        "measure",
-        lambda self, key, set_up: costs if "precisions" in key else dict.fromkeys(set_up(), 1.0),
-    )
+def narrower_is_faster(request, monkeypatch):
+    """Without it `auto` would change nothing: on small layers, or without bf16 and VNNI, fp32 measures fastest."""
+    if "real_timings" not in request.fixturenames:
+        monkeypatch.setattr(Sensitivity, "_microseconds", lambda *_: {"fp32": 100.0, "bf16": 50.0, "int8": 25.0})
+        monkeypatch.setattr(tuning.Tuner, "measure", lambda self, key, set_up: dict.fromkeys(set_up(), 1.0))
+
+
+@pytest.fixture
+def real_timings():
+    """Turns `narrower_is_faster` off."""
 
 
 @pytest.fixture

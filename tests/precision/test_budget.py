@@ -11,8 +11,10 @@ from torch.export import Dim
 import frostfold
 from frostfold.precision.observers import Clipping, MinMax
 from frostfold.precision.sensitivity import Sensitivity
+from frostfold.runtime.onednn.low_precision import is_native
+from frostfold.targets import tuning
 from frostfold.verification.compare import relative_error
-from tests.precision.models import error, mlp, precisions, tokens
+from tests.precision.models import KINDS, error, mlp, precisions, tokens
 from tests.support import Model, export, randn, save
 
 
@@ -38,6 +40,18 @@ def test_auto_spends_the_budget_where_it_costs_least(lowered, budget, loud, quie
     assert report.precision.held_out == ["3.safetensors", "7.safetensors"]
     assert len(report.precision.calibration) == 6
     assert all((layer.error > 0) == (layer.microseconds_saved > 0) for layer in report.precision.layers)
+
+
+@pytest.mark.parametrize("kind", ["mlp", "speech"])
+def test_auto_times_each_kernel_that_the_processor_has(lowered, real_timings, monkeypatch, kind):
+    raced, race = [], tuning.race
+    monkeypatch.setattr(tuning, "_read_cache", lambda path: {})
+    monkeypatch.setattr(tuning, "race", lambda contestants: raced.append(set(contestants)) or race(contestants))
+    build, make = KINDS[kind]
+    report = lowered(build(), make, "auto")[0]
+    native = {name for name, dtype in (("bf16", torch.bfloat16), ("int8", torch.int8)) if is_native(dtype)}
+    assert raced == [{"fp32", *native}] * 2
+    assert {layer.precision for layer in report.precision.layers} <= raced[0]
 
 
 def test_auto_chooses_again_if_the_file_is_over_budget(lowered, monkeypatch):

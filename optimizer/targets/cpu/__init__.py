@@ -9,11 +9,9 @@ from frostfold.rewriting import rules
 from frostfold.rewriting.driver import run_to_fixed_point
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Rule
-from frostfold.runtime.onednn.epilogues import KERNELS
 from frostfold.targets import around_attention
 from frostfold.targets.cpu import attention, epilogues, lowering, small_ops
 from frostfold.targets.cpu.shared_heads import share_heads
-from frostfold.targets.dtype_guards import guard_input_dtypes
 from frostfold.targets.portable import Eager
 from frostfold.targets.tuning import Tuner, this_processor
 
@@ -29,6 +27,7 @@ class Cpu(Eager):
         *(rule.name for rule in (*around_attention.RULES, *small_ops.RULES)),
     )
     timed_rules = tuple(rule.name for rule in rules.MERGES)
+    needs_dtype_guards = True
 
     def __init__(self, program: Program, progress: Callable[[str], None]) -> None:
         if program.device != "cpu":
@@ -44,6 +43,5 @@ class Cpu(Eager):
         run_to_fixed_point(g, (*rules.CLEANUP, *epilogues.RULES))
         # Last, so that no clean-up takes away the copies that keep its operands dense.
         run_to_fixed_point(g, (attention.attention_rule(self._tuner),))
-        guard_input_dtypes(g, {node for node in g.program.graph.nodes if g.op(node) in KERNELS})
         self._tuner.save()
         return kernels.choices()

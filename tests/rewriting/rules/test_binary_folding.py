@@ -5,7 +5,20 @@ from torch import nn
 from torch.export import Dim
 
 import frostfold
-from tests.support import Model, batch_norm, conv, cube, export, ops, optimized, parameter, randn, refusals, trained
+from tests.support import (
+    TOLERANCES,
+    Model,
+    batch_norm,
+    conv,
+    cube,
+    export,
+    ops,
+    optimized,
+    parameter,
+    randn,
+    refusals,
+    trained,
+)
 
 both_forms = pytest.mark.parametrize("decomposed", [False, True])
 LAYERS = {
@@ -71,7 +84,9 @@ def test_refusals(body, reason):
     "op", [lambda y, k: torch.div(y, k, rounding_mode="floor"), lambda y, k: k / y.exp(), lambda y, k: y * k.double()]
 )
 def test_other_arithmetic_stays(op):
-    report = optimized(Model(lambda m, x: op(m.conv(x), m.k), conv=conv(), k=randn(4, 1, 1)), cube())
+    model = Model(lambda m, x: op(m.conv(x), m.k), conv=conv(), k=randn(4, 1, 1))
+    # The conv rounds as fp32 does, whatever the dtype of the result is.
+    report = optimized(model, cube(), tolerance=TOLERANCES[torch.float32])
     assert report.rule_counts["fold-affine"] == 0
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 
 import torch
@@ -12,13 +12,17 @@ from benchmarks.verifier.subjects import Subject
 from benchmarks.verifier.trials import try_faults, try_right
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Half precision is slow without its instructions. Of the two, bf16 has the more noise for a fault to hide in.
+_REAL_DTYPES = (torch.float32, torch.bfloat16)
 _TARGETS = ("portable", "cpu")
 _FAULTS_IN_A_SMALL_MODEL, _FAULTS_IN_A_REAL_MODEL = 12, 8
 _REPEATS = 2
 
 
-def report_faults(title: str, models: Mapping[str, Callable[[], Subject]], count: int, seed: int) -> None:
-    for dtype in _DTYPES:
+def report_faults(
+    title: str, models: Mapping[str, Callable[[], Subject]], dtypes: Sequence[torch.dtype], count: int, seed: int
+) -> None:
+    for dtype in dtypes:
         trials = {
             (name, number): trial
             for offset, (name, build) in enumerate(models.items())
@@ -42,9 +46,9 @@ def report_alarms(title: str, alarms: Mapping[str, str | None]) -> None:
 def measure_faults(sizes: list[str], seed: int) -> None:
     print("| Models | Faults | Change an output | Caught |\n|---|--:|--:|--:|")
     if "small" in sizes:
-        report_faults("Small", subjects.ORDINARY, _FAULTS_IN_A_SMALL_MODEL, seed)
+        report_faults("Small", subjects.ORDINARY, _DTYPES, _FAULTS_IN_A_SMALL_MODEL, seed)
     if "real" in sizes:
-        report_faults("Real", real_models.ORDINARY, _FAULTS_IN_A_REAL_MODEL, seed)
+        report_faults("Real", real_models.ORDINARY, _REAL_DTYPES, _FAULTS_IN_A_REAL_MODEL, seed)
 
 
 def measure_alarms(sizes: list[str], seed: int) -> None:

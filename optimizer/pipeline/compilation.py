@@ -47,9 +47,7 @@ class Compilation:
     def rewriter(self) -> Rewriter:
         """It owns the analyses of the graph, and keeps them current for the edits that go through it."""
         if self._rewriter is None:
-            self._rewriter = Rewriter(
-                self.program, self.journal, self.evaluator, self.byte_limit, self.options.exact, self.target.device
-            )
+            self._rewriter = Rewriter(self.program, self.journal, self.evaluator, self.byte_limit, self.options.exact)
         return self._rewriter
 
     def forget_analyses(self) -> None:

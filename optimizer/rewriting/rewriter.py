@@ -52,18 +52,8 @@ class Rewriter:
     in `safety`. Stable nodes are free to move, so the order of the graph is put right only at the end.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        journal: Journal,
-        evaluator: Evaluator,
-        byte_limit: int,
-        exact: bool,
-        target_device: str = "cpu",
-    ) -> None:
+    def __init__(self, program: Program, journal: Journal, evaluator: Evaluator, byte_limit: int, exact: bool) -> None:
         self.program, self.journal, self.exact = program, journal, exact
-        #: Whether the result will run on a CPU. A target may move a program that was exported there.
-        self.runs_on_cpu = program.device == target_device == "cpu"
         #: A place for a rule to index the graph. Entries may name nodes that are gone.
         self.index: dict[Hashable, Node] = {}
         self.evaluator = evaluator

@@ -155,7 +155,7 @@ def test_seeded_faults_are_caught(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["state", "uint8 image", "dynamic int8", "experts", "near a pole", "dead units"])
+@pytest.mark.parametrize("name", ["state", "fake quantization", "dynamic int8", "experts", "near a pole", "dead units"])
 def test_right_optimizations_of_touchy_models_raise_no_alarm(name, dtype):
     assert try_right(subjects.TOUCHY[name], dtype, "portable") is None
 

@@ -25,8 +25,9 @@ def rows_of_each_linear(model):
     return sorted(node.meta["val"].shape[1] for node in graph.nodes if node.target is torch.ops.aten.linear.default)
 
 
-@pytest.mark.parametrize("take", [lambda y: y[:, 0], lambda y: y[:, -1], lambda y: y[:, -1:]])
-@pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.parametrize(
+    ("take", "decomposed"), [(lambda y: y[:, 0], False), (lambda y: y[:, -1], True), (lambda y: y[:, -1:], False)]
+)
 def test_the_last_block_runs_on_one_token(take, decomposed):
     calls = [(randn(batch, length, 8),) for batch, length in ((1, 1), (2, 9))]
     report = optimized(

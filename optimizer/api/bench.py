@@ -14,6 +14,7 @@ from frostfold.common.errors import UnusableInput, first_line
 from frostfold.common.given_inputs import Inputs
 from frostfold.common.options import StrPath
 from frostfold.common.user_modules import import_modules
+from frostfold.files.mapping import releasing_files
 from frostfold.graph.calling import CallingConvention
 from frostfold.graph.devices import finishing
 from frostfold.graph.sample_inputs import InputMaker
@@ -50,6 +51,7 @@ def interleave(calls: Sequence[Callable[[], Any]], seconds: float, pause: float 
     return samples
 
 
+@releasing_files()
 def bench(
     *paths: StrPath,
     inputs: Inputs | None = None,

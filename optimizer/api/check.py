@@ -12,6 +12,7 @@ from frostfold.common.options import Options, StrPath, as_tuple
 from frostfold.common.sizes import format_size, parse_size
 from frostfold.common.version import VERSION
 from frostfold.files.container import open_archive
+from frostfold.files.mapping import releasing_files
 from frostfold.files.models import programs
 from frostfold.files.provenance import Provenance
 from frostfold.files.raw_weights import RawWeights
@@ -36,6 +37,7 @@ class _Part:
     files: list[Path]
 
 
+@releasing_files()
 def check(
     source: StrPath,
     *,

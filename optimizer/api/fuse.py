@@ -8,6 +8,7 @@ from torch.export import ExportedProgram
 
 from frostfold.api.prepare import prepare
 from frostfold.common.option_sets import OneOrMore
+from frostfold.files.mapping import releasing_files
 from frostfold.graph.tensors import clone_together
 from frostfold.rewriting.passes import in_place
 from frostfold.rewriting.passes.decomposition import decompose_into_groups
@@ -16,6 +17,7 @@ from frostfold.serialization.exported import to_exported
 from frostfold.serialization.sources import Source, open_source
 
 
+@releasing_files()
 def fuse(
     source: Source,
     is_fusable: Predicate,

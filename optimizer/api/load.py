@@ -10,6 +10,7 @@ from torch import nn
 from frostfold.common.gc_pause import collector_paused
 from frostfold.common.options import StrPath
 from frostfold.common.user_modules import import_modules
+from frostfold.files.mapping import releasing_files
 from frostfold.files.models import programs
 from frostfold.graph.pool import Pool
 from frostfold.graph.program import Program
@@ -21,6 +22,7 @@ from frostfold.serialization.reader import read
 from frostfold.serialization.sources import written_weights
 
 
+@releasing_files()
 def load(
     path: StrPath, *, engine: EngineChoice = "auto", imports: str | Iterable[str] = (), trust_pickle: bool = False
 ) -> nn.Module:

@@ -11,11 +11,13 @@ from frostfold.api.result import Result
 from frostfold.api.several import optimize_all
 from frostfold.common.option_sets import OneOrMore, OptimizeOptions
 from frostfold.common.options import StrPath, as_tuple
+from frostfold.files.mapping import releasing_files
 from frostfold.files.models import programs
 from frostfold.pipeline.planning import Planner
 from frostfold.serialization.sources import Source, open_source
 
 
+@releasing_files()
 def optimize(
     source: Source,
     output: StrPath | None = None,

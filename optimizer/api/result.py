@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 import weakref
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from typing import Self
 from torch.export import ExportedProgram
 
 from frostfold.common.errors import UnusableInput, using_scratch_space
+from frostfold.files import mapping
 from frostfold.graph.program import Program
 from frostfold.report.records import Report
 from frostfold.serialization.exported import to_exported
@@ -32,9 +32,10 @@ class WrittenProgram:
         self._path, self._fingerprint, self._trust_pickle = files[0].absolute(), fingerprint, trust_pickle
         stack = ExitStack()
         weakref.finalize(self, stack.close)
-        kept_open = [] if sys.platform == "win32" else files
+        kept_open = [] if mapping.MAPPING_LOCKS_FILE else files
         self._handles = {file.absolute(): stack.enter_context(file.open("rb")) for file in kept_open}
 
+    @mapping.releasing_files()
     def read(self) -> Program:
         """With its weights in memory."""
         if all(

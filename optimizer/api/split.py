@@ -17,6 +17,7 @@ from frostfold.common.errors import UnusableInput
 from frostfold.common.option_sets import SplitOptions
 from frostfold.common.options import StrPath
 from frostfold.files import staging
+from frostfold.files.mapping import releasing_files
 from frostfold.folding.fold import Folded
 from frostfold.graph import pytrees
 from frostfold.graph.nodes import dtype, results, shape
@@ -53,6 +54,7 @@ class Halves:
         return to_exported(self._programs["main"])
 
 
+@releasing_files()
 def split(
     source: Source, output: StrPath | None = None, *, fold_constructors: bool = True, **options: Unpack[SplitOptions]
 ) -> Halves:

@@ -9,12 +9,14 @@ from frostfold.api.several import inputs_for
 from frostfold.common.given_inputs import GivenInputs, Inputs, gather_inputs
 from frostfold.common.option_sets import OneOrMore
 from frostfold.common.options import require_budget
+from frostfold.files.mapping import releasing_files
 from frostfold.files.models import matching_programs
 from frostfold.report.records import Verification
 from frostfold.serialization.sources import Source, open_source
 from frostfold.verification.check import check
 
 
+@releasing_files()
 def verify(
     a: Source,
     b: Source,

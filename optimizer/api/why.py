@@ -13,6 +13,7 @@ from frostfold.analysis.effects import Effects
 from frostfold.api.prepare import prepare
 from frostfold.common.errors import UnusableInput, suggestion
 from frostfold.common.option_sets import WhyOptions
+from frostfold.files.mapping import releasing_files
 from frostfold.folding.partition import why_not_stored
 from frostfold.graph.nodes import ancestors, is_getitem, is_tensor, module_path, source_line, walk
 from frostfold.graph.program import Program
@@ -26,6 +27,7 @@ from frostfold.rewriting.snapshots import kind_of
 from frostfold.serialization.sources import Source, open_source
 
 
+@releasing_files()
 def why(source: Source, name: str, **options: Unpack[WhyOptions]) -> Explanation:
     """`name` is what `keep` takes: a node, weight or module, or a glob. Options are those of `optimize`."""
     chosen = prepare(options, WhyOptions)

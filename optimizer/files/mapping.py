@@ -4,7 +4,9 @@ import gc
 import mmap
 import os
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import IO
 
 from frostfold.common.sizes import GIB
@@ -35,3 +37,19 @@ def close_unused_mappings() -> None:
     """Call this before a file that was mapped is renamed or removed. A graph is a cycle, and outlives its last use."""
     if MAPPING_LOCKS_FILE:
         gc.collect()
+
+
+@contextmanager
+def releasing_files() -> Iterator[None]:
+    """Afterwards, the files that the block has mapped and dropped can be renamed and removed. Also a decorator."""
+    try:
+        yield
+    except BaseException as error:
+        # A traceback keeps the variables of its frames, and so their programs.
+        cause: BaseException | None = error
+        while MAPPING_LOCKS_FILE and cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        close_unused_mappings()

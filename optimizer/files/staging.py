@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from frostfold.common.errors import UnusableInput
-from frostfold.files.mapping import close_unused_mappings
+from frostfold.files.mapping import releasing_files
 
 if sys.platform != "win32":
     import fcntl
@@ -35,10 +35,8 @@ def staged_files(
                 _remove_abandoned(folder)
                 drafts = Path(stack.enter_context(tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, folder)))
                 stack.enter_context(_lock(drafts))
-            try:
+            with releasing_files():
                 yield drafts
-            finally:
-                close_unused_mappings()
             for name in names:
                 with (drafts / name).open("rb+") as file:
                     os.fsync(file)

@@ -1,6 +1,7 @@
 """A program's calling convention: flattens a call's arguments and refuses those that it was not exported for."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +22,8 @@ class CallingConvention:
     """How a program's arguments nest, and which sizes and values it accepts. Torch checks no dtypes, nor does this."""
 
     def __init__(self, program: Program) -> None:
-        self._interface = interface = program.interface
+        # Without the examples, which would keep the program's file mapped.
+        self._interface = interface = replace(program.interface, example=None, stored_example=None)
         self._dimensions = dimensions = Dimensions(program)
         self._places = [*dimensions.dynamic, *(place for place in dimensions.places if isinstance(place.size, int))]
         self._expected = [(node.name, fake(node)) for node in program.user_inputs]

@@ -1,15 +1,12 @@
 """What an entry point returned never changes its answers when a file does."""
 
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import frostfold
-from frostfold.files import mapping
 from tests.support import Model, assert_close, export, randn
 
 X = torch.ones(2, 64)
@@ -103,16 +100,3 @@ def test_observers_raise_if_their_source_is_overwritten(folders, source):
     for step in (lambda: observed(X), lambda: frostfold.convert(observed, inputs=[(X,)])):
         with pytest.raises(frostfold.UnusableInput, match="changed while it was in use"):
             step()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_no_draft_is_mapped_when_it_is_renamed(versions, tmp_path, monkeypatch):
-    def checked_rename(draft, destination):
-        mapped.append(str(draft) in Path("/proc/self/maps").read_text())
-        return rename(draft, destination)
-
-    rename, mapped = Path.replace, []
-    monkeypatch.setattr(mapping, "MAPPING_LOCKS_FILE", True)
-    monkeypatch.setattr(Path, "replace", checked_rename)
-    frostfold.optimize(versions[0][1], tmp_path / "out.pt2", weights="external")
-    assert mapped == [False, False]

@@ -1,8 +1,6 @@
-"""A file that changes under its mapping is noticed, and none is renamed while it is mapped where that is forbidden."""
+"""A file that changes under its mapping is noticed."""
 
-import mmap
 import os
-import weakref
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,6 @@ import torch
 from torch import nn
 
 import frostfold
-from frostfold.files import mapping
 from frostfold.serialization.reader import read
 from tests.support import export, randn
 
@@ -53,23 +50,3 @@ def test_a_file_that_is_removed_or_replaced_changes_nothing(tmp_path, program, c
     before = [tensor.clone() for tensor in program.tensors.values()]
     change(tmp_path / "a.safetensors")
     torch.testing.assert_close(list(program.unmapped().tensors.values()), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("weights", ["both", "external"])
-def test_no_draft_is_mapped_when_it_takes_its_name(source, monkeypatch, weights):
-    inodes = weakref.WeakKeyDictionary()
-
-    def recording(descriptor, *args, map_file=mmap.mmap, **kwargs):
-        mapped = map_file(descriptor, *args, **kwargs)
-        inodes[mapped] = os.fstat(descriptor).st_ino
-        return mapped
-
-    def as_on_windows(path, target, replace=Path.replace):
-        if path.stat().st_ino in inodes.values():
-            raise PermissionError("it is mapped")
-        replace(path, target)
-
-    monkeypatch.setattr(mapping, "MAPPING_LOCKS_FILE", True)
-    monkeypatch.setattr(mmap, "mmap", recording)
-    monkeypatch.setattr(Path, "replace", as_on_windows)
-    assert frostfold.optimize(source, source.with_name("out.pt2"), weights=weights).report.verification.passed

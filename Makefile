@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-avx2 test-hub test-wheel test-browser test-versions readme fuzz fuzz-engine lint format bench bench-precision bench-tool bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
+.PHONY: demo test test-avx2 test-aarch64 test-hub test-wheel test-browser test-versions readme fuzz fuzz-engine lint format bench bench-precision bench-tool bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -15,6 +15,10 @@ test: .venv/.dev
 AVX2 := ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 FROSTFOLD_ISA=avx2
 test-avx2: .venv/.dev
 	$(AVX2) $(BIN)/pytest -q -n 2 tests/precision tests/targets tests/verification tests/api/test_split.py
+
+# The engine's kernels, compiled for aarch64 and run in an emulator.
+test-aarch64: .venv/.emulator
+	$(BIN)/pytest -q -n 2 -p tests.runtime.engine.aarch64 tests/runtime/engine/test_kernels.py
 
 test-hub: .venv/.dev
 	$(QUIET) $(BIN)/pytest -q -m hub
@@ -91,6 +95,10 @@ clean:
 build/torch/%/.dev: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --upgrade $(if $(filter newest,$*),torch,torch==$*) -e '.[dev]'
+	touch $@
+
+.venv/.emulator: .venv/.dev
+	$(BIN)/pip install -q -c constraints.txt -e '.[emulator]'
 	touch $@
 
 .venv/.bench: .venv/.dev

@@ -1,10 +1,12 @@
 """Builds tiny models, optimizes them with verification off, and holds the result to eager PyTorch."""
 
 import copy
+import sys
 import tempfile
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -13,6 +15,7 @@ import frostfold
 
 randn = torch.randn
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it needs signals, forks, terminals or locks of POSIX")
 
 
 class Model(nn.Module):

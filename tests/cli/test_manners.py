@@ -1,20 +1,19 @@
 import json
 import os
-import pty
 import subprocess
 import sys
 
 import pytest
 from torch import nn
 
-from tests.support import Model, batch_norm, conv, cube, save
+from tests.support import Model, batch_norm, conv, cube, posix_only, save
 
 COMMANDS = ("optimize", "inspect", "verify", "diff", "check", "bench")
 
 
 def in_a_terminal(line, **environment):
     """What a user sees, escape codes and all."""
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     command = [sys.executable, "-c", "from frostfold_cli.app import main; main()", *line.split()]
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": ""} | environment
     seen = b""
@@ -28,6 +27,7 @@ def in_a_terminal(line, **environment):
     return seen.decode()
 
 
+@posix_only
 def test_a_terminal_gets_colour_and_a_bar_unless_it_declines(run):
     cyan, bar = "\x1b[36m", "━"
     usual = in_a_terminal("inspect demo.pt2")

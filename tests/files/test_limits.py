@@ -85,6 +85,7 @@ def test_sample_inputs_cannot_hide_a_bomb(source):
     ("filler", "count", "message"),
     [(b" ", limits.JSON_BYTES, "MiB of JSON"), (b"[],", limits.JSON_VALUES // 2, "values in its JSON")],
 )
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds a process to this limit")
 def test_a_compressed_bomb_is_refused_within_little_memory(source, filler, count, message):
     edit(source, "models/model.json", lambda _: None)
     with (

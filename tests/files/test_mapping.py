@@ -9,7 +9,7 @@ from torch import nn
 
 import frostfold
 from frostfold.serialization.reader import read
-from tests.support import export, randn
+from tests.support import export, posix_only, randn
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +37,7 @@ def overwrite(path):
 
 
 @pytest.mark.parametrize("name", ["a.pt2", "a.safetensors"])
+@posix_only
 def test_a_file_that_is_overwritten_is_noticed_and_a_copy_in_memory_is_safe(tmp_path, program, name):
     in_memory, before = program.unmapped(), [tensor.clone() for tensor in program.tensors.values()]
     overwrite(tmp_path / name)
@@ -46,6 +47,7 @@ def test_a_file_that_is_overwritten_is_noticed_and_a_copy_in_memory_is_safe(tmp_
 
 
 @pytest.mark.parametrize("change", [Path.unlink, lambda path: path.with_stem("b").replace(path)])
+@posix_only
 def test_a_file_that_is_removed_or_replaced_changes_nothing(tmp_path, program, change):
     before = [tensor.clone() for tensor in program.tensors.values()]
     change(tmp_path / "a.safetensors")

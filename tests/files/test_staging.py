@@ -1,7 +1,6 @@
 """Whatever stops a run, the final names hold whole files that belong together."""
 
 import errno
-import resource
 import signal
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from torch import nn
 import frostfold
 from frostfold.serialization import destination, writer
 from tests.files.tampering import edit
-from tests.support import export, randn
+from tests.support import export, posix_only, randn
 
 
 def snapshot(folder):
@@ -62,6 +61,7 @@ def test_neither_the_inputs_weights_nor_a_report_replace_an_input(source):
 @contextmanager
 def full_disk():
     """No file can grow past 4 kB."""
+    resource = pytest.importorskip("resource")
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4000, usual[1]))
     try:
@@ -102,6 +102,7 @@ def test_ctrl_c_while_writing_leaves_the_earlier_output(source, monkeypatch):
     assert snapshot(source.parent) == before
 
 
+@posix_only
 def test_ctrl_c_between_two_renames_lets_both_finish(source, monkeypatch):
     def interrupted(path, target, replace=Path.replace):
         replace(path, target)
@@ -144,8 +145,10 @@ def test_stopping_at_any_step_of_the_commit_never_mixes_two_runs(source, tmp_pat
     assert last == 2 * len(new) - 1
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
-def test_the_drafts_of_a_killed_run_do_not_pile_up(source, how):
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+@posix_only
+def test_the_drafts_of_a_killed_run_do_not_pile_up(source, name):
+    how = signal.Signals[name]
     script = f"""
 import signal
 from frostfold.serialization import writer
@@ -160,6 +163,7 @@ main()
     assert sorted(snapshot(source.parent)) == ["model.pt2", "out.pt2", "out.safetensors"]
 
 
+@posix_only
 def test_two_runs_onto_one_output_leave_the_pair_of_one(source, monkeypatch):
     """The first waits between its two renames, for as long as the second could get both of its own done."""
     output, second_is_done, is_first = source.with_name("out.pt2"), threading.Event(), iter([True])

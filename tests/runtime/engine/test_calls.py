@@ -17,7 +17,7 @@ import frostfold
 from frostfold.runtime.engine.native.compiler import Compiler
 from frostfold.runtime.engine.native.threads import Launcher
 from tests.runtime.models import convolutional, perceptron
-from tests.support import Model, assert_close, randn
+from tests.support import Model, assert_close, posix_only, randn
 
 ROWS = [{0: Dim("rows", min=0)}]
 
@@ -61,6 +61,7 @@ def exit_code_in_a_child(is_right):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
+@posix_only
 def test_a_forked_child_and_its_parent_go_on_calling(load, launches, threads):
     model, x = perceptron(), randn(50, 16)
     threads(2)

@@ -13,11 +13,14 @@ import torch
 
 import frostfold
 from frostfold.api.bench import interleave
+from frostfold.common.errors import first_line
 from frostfold.graph.devices import finishing
 from frostfold.verification.compare import relative_error
 from sample_models import Sample, build
 
 MODELS = ("seeded-bert", "seeded-resnet", "seeded-decoder")
+# torch.compile needs a C compiler, which a bare image may lack.
+_OPTIONAL = ("compile",)
 _WRONG = 2e-2  # convs run in TF32 by default, for every contestant alike
 
 
@@ -38,15 +41,22 @@ def race(name: str, folder: Path, device: str) -> dict[str, tuple[float, float]]
         "compile": lambda: partial(torch.compile(model, mode="reduce-overhead"), x),
         "frostfold": ours,
     }
-    runs, ready = [], []
+    runs, ready = {}, {}
     for contestant, make in makers.items():
         start = time.perf_counter()
-        runs.append(finishing(make(), device))
-        result = [runs[-1]().cpu() for _ in range(3)][-1]
-        ready.append(time.perf_counter() - start)
+        try:
+            run = finishing(make(), device)
+            result = [run().cpu() for _ in range(3)][-1]
+        except RuntimeError as error:
+            if contestant not in _OPTIONAL:
+                raise
+            print(f"{name}: {contestant} cannot run here: {first_line(error)}")
+            continue
+        runs[contestant], ready[contestant] = run, time.perf_counter() - start
         if (off := relative_error(model(x).cpu(), result)) > _WRONG:
             raise SystemExit(f"{name}: {contestant} is off by {off:.1e}")
-    return dict(zip(makers, zip(map(statistics.median, interleave(runs, 1.0)), ready, strict=True), strict=True))
+    samples = zip(runs, interleave(list(runs.values()), 1.0), strict=True)
+    return {contestant: (statistics.median(times), ready[contestant]) for contestant, times in samples}
 
 
 def folding_seconds(folder: Path, layers: int, devices: list[str]) -> dict[str, float]:
@@ -66,6 +76,8 @@ def main() -> None:
     parser.add_argument("--dora-layers", type=int, default=64, help="each has 17 million parameters")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        if arguments.device != "cpu":
+            print(torch.cuda.get_device_name(arguments.device), "with torch", torch.__version__)
         results = {}
         for name in arguments.models:
             results[name] = race(name, Path(folder), arguments.device)
@@ -75,8 +87,8 @@ def main() -> None:
                 flush=True,
             )
         for peer in ("exported", "jit", "compile"):
-            ratio = statistics.geometric_mean(row[peer][0] / row["frostfold"][0] for row in results.values())
-            print(f"frostfold is {ratio:.2f}x {peer}")
+            if ratios := [row[peer][0] / row["frostfold"][0] for row in results.values() if peer in row]:
+                print(f"frostfold is {statistics.geometric_mean(ratios):.2f}x {peer}, over {len(ratios)} models")
         print("seconds to fold DoRA:", folding_seconds(Path(folder), arguments.dora_layers, ["cpu", arguments.device]))
 
 

@@ -1,6 +1,7 @@
 """Chooses the providers for a program, and tries the engine out before it is trusted."""
 
 import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -16,6 +17,7 @@ from frostfold.runtime.cuda_graph import CudaGraphs
 from frostfold.runtime.executable import Adopt, Executable
 from frostfold.runtime.groups import Groups
 from frostfold.runtime.onednn.marked_layers import OneDnn
+from frostfold.runtime.openmp import torchs_openmp
 from frostfold.runtime.provider import Provider, registered_providers
 
 if TYPE_CHECKING:
@@ -38,6 +40,8 @@ def start(
     pool: Pool | None = None,
 ) -> Executable:
     """Leaves `program` as it is, and returns an executable of a copy whose placeholders have the same names."""
+    with suppress(OSError, AttributeError):
+        torchs_openmp()  # copying weights starts its threads, which a later fork must not inherit
     is_free = engine == "auto" and not program.provenance.is_exact
 
     def providers() -> list[Provider]:

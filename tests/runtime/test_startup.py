@@ -1,5 +1,6 @@
 """When `load` uses the engine, and when it must not."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from torch.export import Dim
 import frostfold
 from frostfold.extend import aten, register_backend
 from frostfold.runtime.engine.calls import NativeRegion
+from frostfold.runtime.engine.native.threads import launcher_for
+from frostfold.runtime.openmp import torchs_openmp
 from tests.runtime.models import perceptron
 from tests.support import Model, assert_close, export, randn, save
 
@@ -87,6 +90,15 @@ def test_an_exact_file_never_uses_the_engine(tmp_path, launches, exact):
 
 def test_torch_runs_a_program_where_the_engine_cannot_start(load, launches, monkeypatch):
     monkeypatch.setitem(sys.modules, "frostfold.runtime.engine.provider", None)
+    model, x = perceptron(), randn(4, 16)
+    assert torch.equal(load(model, x)(x), model(x))
+    assert not launches
+
+
+def test_torch_runs_a_program_if_its_openmp_cannot_be_used(load, launches, monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: object())
+    for remembering in (torchs_openmp, launcher_for):
+        remembering.cache_clear()
     model, x = perceptron(), randn(4, 16)
     assert torch.equal(load(model, x)(x), model(x))
     assert not launches

@@ -17,7 +17,7 @@ from frostfold.graph.tensors import outermost_first, same_layout, with_strides
 from frostfold.runtime.codegen import Function, callee_of, run_in_torch
 from frostfold.runtime.engine import memory
 from frostfold.runtime.engine.lowering.builder import Step
-from frostfold.runtime.engine.native.threads import Launcher, usable_threads
+from frostfold.runtime.engine.native.threads import Launcher
 from frostfold.runtime.engine.plan.sizes import evaluate
 from frostfold.runtime.engine.plan.views import Constant, View, dense_strides
 from frostfold.runtime.engine.regions import LoweredRegion
@@ -114,7 +114,7 @@ class NativeRegion:
         operands = [inputs[at] if layout is None else layout.new().copy_(inputs[at]) for at, layout in plan.operands]
         results = [layout.new() for layout in plan.results]
         bases = [0, memory.arena(table.arena_bytes), *(tensor.data_ptr() for tensor in operands + results)]
-        threads = usable_threads() if table.is_worth_sharing else 1
+        threads = torch.get_num_threads() if table.is_worth_sharing else 1
         return results if self._launch(table.address, self._steps, bases, threads, stamps) else None
 
     def _with_torchs_layouts(self, plan: _Plan, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -14,7 +14,7 @@ from llvmlite import binding as llvm
 from unicorn import arm64_const as arm
 
 from frostfold.runtime.engine.native import machine, threads
-from frostfold.runtime.engine.native.openmp import OpenMp
+from frostfold.runtime.openmp import OpenMp
 
 # Seeds that ask for an older x86 get an older processor here too: a Raspberry Pi 4's in the place of a Graviton 2.
 PROCESSORS = {"": "neoverse-n1", "avx2": "cortex-a72", "sse": "cortex-a72"}

@@ -37,7 +37,7 @@ def chance(request, monkeypatch):
     seed = request.param
     monkeypatch.setenv(ISA_VARIABLE, WIDTHS[seed % 3])
     monkeypatch.setattr("frostfold.runtime.engine.schedule._LEAST_SHARED_WORK", 0)
-    monkeypatch.setattr("frostfold.runtime.engine.calls.usable_threads", lambda: (3, 2, 1, 5)[seed % 4])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: (3, 2, 1, 5)[seed % 4])
     torch.manual_seed(seed)
     source = random.Random(f"{request.node.originalname} {seed}")
     source.guarded = GuardedMemory(at_start=seed % 5 == 2)

@@ -67,7 +67,12 @@ def test_a_forked_child_and_its_parent_go_on_calling(load, launches, threads):
     threads(2)
     module = load(model, x)
     expected = module(x)
-    assert exit_code_in_a_child(lambda: torch.equal(module(x), expected) and len(launches) == 2) == 0
+
+    def is_right():
+        is_torch_alive = torch.ones(1 << 20).sum() == 1 << 20  # enough work for torch to share it between threads
+        return is_torch_alive and torch.equal(module(x), expected) and launches == [2, 2]
+
+    assert exit_code_in_a_child(is_right) == 0
     assert_close(module(x), model(x))
     assert launches == [2, 2]
 

@@ -1,12 +1,9 @@
 """Runs a table of kernel calls on torch's own OpenMP threads. A second pool would fight those for the cores."""
 
 import ctypes
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-
-import torch
 
 from frostfold.runtime.engine.native.compiler import compiler_for
 from frostfold.runtime.engine.native.language import (
@@ -24,7 +21,7 @@ from frostfold.runtime.engine.native.language import (
     when,
 )
 from frostfold.runtime.engine.native.machine import Machine
-from frostfold.runtime.engine.native.openmp import torchs_openmp
+from frostfold.runtime.openmp import torchs_openmp
 
 # The context of one call is an array of integers. The barrier's counter has a cache line to itself.
 _TABLE, _STEPS, _CLOCK, _IS_PARALLEL, _THREAD_NUMBER, _THREAD_COUNT, _YIELD, _GAVE_UP = range(8)
@@ -33,24 +30,6 @@ _ARRIVALS, _BASES = 16, 24
 #: after it. Its arguments follow.
 ROW_HEADER = 3
 _SPINS_BEFORE_YIELDING = 2000
-
-_is_forked = False
-
-
-def _note_fork() -> None:
-    global _is_forked
-    _is_forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
-
-def usable_threads() -> int:
-    """GNU OpenMP hangs in a forked child, in torch's own ops too. So there, torch is held to one thread."""
-    if _is_forked and torch.get_num_threads() > 1:
-        torch.set_num_threads(1)
-    return torch.get_num_threads()
 
 
 @dataclass(frozen=True)

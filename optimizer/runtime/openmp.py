@@ -1,12 +1,16 @@
 """Finds the OpenMP runtime that torch itself has loaded. A second one would fight it for the cores, or abort."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
+
+_SOFT_PAUSE = 1
 
 
 @dataclass(frozen=True)
@@ -19,8 +23,12 @@ class OpenMp:
     yield_thread: int
 
 
+@cache
 def torchs_openmp() -> OpenMp:
-    """Raises `OSError` or `AttributeError` if this build of torch has none that we can use."""
+    """Raises `OSError` or `AttributeError` if this build of torch has none that we can use.
+
+    From the first call on, its threads are stopped before each fork. They start again when they are next needed.
+    """
     if sys.platform == "win32":
         return _intel_runtime()
     return _gnu_interface()
@@ -29,6 +37,8 @@ def torchs_openmp() -> OpenMp:
 def _gnu_interface() -> OpenMp:
     """GNU's runtime on Linux, and LLVM's on macOS. A symbol is looked up in all that torch's own library links to."""
     library = ctypes.CDLL(torch._C.__file__)
+    if sys.platform == "linux":  # in a child, GNU's runtime would wait for threads that are not there
+        os.register_at_fork(before=partial(library.omp_pause_resource_all, _SOFT_PAUSE))
     start = library.GOMP_parallel
     start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
 

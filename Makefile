@@ -44,8 +44,12 @@ PROGRAMS ?= 20000
 fuzz: .venv/.dev
 	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py tests/files/test_mutated_files.py
 
+# In rounds, since a process keeps every kernel that it has compiled.
+FIRST_SEED ?= 0
 fuzz-engine: .venv/.dev
-	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/runtime/engine/test_random_programs.py
+	for seed in $$(seq $(FIRST_SEED) 2000 $$(($(PROGRAMS) - 1))); do \
+		FROSTFOLD_SEED=$$seed FROSTFOLD_PROGRAMS=2000 $(BIN)/pytest -q -n 2 tests/runtime/engine/test_random_programs.py || exit; \
+	done
 
 lint: .venv/.dev build/packages
 	$(BIN)/ruff check .

@@ -130,4 +130,7 @@ def _not_held_against(recorded: Provenance) -> list[str]:
         unknown = [name for name in rules.NAMES if name not in recorded.rules]
     # Large folded values are written one at a time, so no run ever holds two of them to compare.
     unknown.append(deduplicate.NAME)
+    if "precision" in recorded.options:
+        # Casts can make siblings of layers, but each has by then been given a precision of its own.
+        unknown += [rule.name for rule in rules.MERGES]
     return [*unknown, *targets.timed_rules(recorded.target)]

@@ -23,6 +23,7 @@ from frostfold.rewriting.passes import (
     regions,
     strides,
 )
+from frostfold.rewriting.rules import attention_options, cleanup
 from frostfold.serialization.writer import gather_shared_state
 from frostfold.targets.dtype_guards import guard_input_dtypes
 
@@ -84,9 +85,10 @@ def _lower_to_target(c: Compilation) -> None:
     c.kernels = c.target.lower(c.rewriter)
 
 
-def _pool_lowered(c: Compilation) -> None:
-    """Lowering makes new constants, of which some may be equal."""
+def _tidy_lowered(c: Compilation) -> None:
+    """Lowering changes the layouts that attention gets, and makes new constants, of which some may be equal."""
     if c.changed_by & {"lower-precision", "lower-to-target"}:
+        run_to_fixed_point(c.rewriter, (attention_options.lay_out_operands, cleanup.reuse_equal_node))
         deduplicate.pool_equal_values(c.rewriter)
 
 
@@ -139,7 +141,7 @@ PASSES = (
     Pass("choose-precision", _choose_precision),
     Pass("lower-precision", _lower_precision, uses_rewriter=True),
     Pass("lower-to-target", _lower_to_target, uses_rewriter=True),
-    Pass("pool-lowered", _pool_lowered, uses_rewriter=True),
+    Pass("tidy-lowered", _tidy_lowered, uses_rewriter=True),
     Pass("fold", _fold),
     Pass("fuse", _fuse),
     Pass("finish-target", _finish_target),

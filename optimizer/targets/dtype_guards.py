@@ -20,7 +20,8 @@ def guard_input_dtypes(g: Rewriter, layers: Collection[Node]) -> bool:
     for node in list(graph.nodes):
         if node in layers and operand(node) not in g.sure_dtypes:
             chain = _dtype_chain(g, operand(node))
-            with graph.inserting_before(chain[-2] if len(chain) > 1 else node):
+            first_reader = min(chain[-1].users)
+            with graph.inserting_before(first_reader):
                 check = graph.call_function(
                     aten._assert_tensor_metadata.default, (chain[-1],), {"dtype": dtype(chain[-1])}
                 )

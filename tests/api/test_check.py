@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import frostfold
@@ -52,6 +53,20 @@ def test_frozen_passes_a_file_whose_lowering_settles_a_dtype(tmp_path, onednn_wi
     model = Model(lambda m, x: (m.conv(x), m.norm(x).sin()), conv=conv(), norm=batch_norm())
     report = frostfold.optimize(export(model, cube()), tmp_path / "out.pt2", verify=False, **options).report
     assert report.rule_counts["batch-norm-to-affine"] == 1
+    assert frostfold.check(tmp_path / "out.pt2", frozen=True)
+
+
+def test_frozen_passes_layers_that_only_casts_would_let_merge(tmp_path):
+    model = Model(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    frostfold.optimize(export(model, randn(2, 4)), tmp_path / "out.pt2", precision="bf16", verify=False)
+    assert frostfold.preview(tmp_path / "out.pt2").rule_counts["merge-siblings"] == 1
+    assert frostfold.check(tmp_path / "out.pt2", frozen=True)
+
+
+def test_frozen_passes_attention_behind_a_lowered_conv(tmp_path, onednn_wins):
+    model = Model(lambda m, x: F.scaled_dot_product_attention(y := m.conv(x), y, y).sum(), conv=conv())
+    report = frostfold.optimize(export(model, cube()), tmp_path / "out.pt2", target="cpu", verify=False).report
+    assert report.rule_counts["attention-layout"] == 1
     assert frostfold.check(tmp_path / "out.pt2", frozen=True)
 
 

@@ -12,6 +12,7 @@ import frostfold
 from frostfold_cli.bench import bench
 from frostfold_cli.check import check
 from frostfold_cli.diff import diff
+from frostfold_cli.export import export
 from frostfold_cli.inspect import inspect
 from frostfold_cli.optimize import optimize
 from frostfold_cli.split import split
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (optimize, inspect, verify, diff, check, bench, split):
+for command in (export, optimize, inspect, verify, diff, check, bench, split):
     app.command()(command)
 
 

@@ -30,6 +30,7 @@ from frostfold.report.records import (
     Check,
     Difference,
     Explanation,
+    Exported,
     Failure,
     Finding,
     FoldedValue,
@@ -46,10 +47,12 @@ from frostfold.report.records import (
 )
 
 if TYPE_CHECKING:
+    from frostfold import hf as hf
     from frostfold.api.bench import bench
     from frostfold.api.calibrate import Observed, calibrate, convert, observe
     from frostfold.api.check import check
     from frostfold.api.diff import diff
+    from frostfold.api.export import export_function
     from frostfold.api.freeze import FrozenModule, freeze
     from frostfold.api.fuse import fuse
     from frostfold.api.load import load, load_all
@@ -68,6 +71,7 @@ _HOMES = {
     "observe": "calibrate",
     "check": "check",
     "diff": "diff",
+    "export_function": "export",
     "FrozenModule": "freeze",
     "freeze": "freeze",
     "fuse": "fuse",
@@ -89,6 +93,7 @@ __all__ = [
     "CheckOptions",
     "Difference",
     "Explanation",
+    "Exported",
     "Failure",
     "Finding",
     "Flag",
@@ -124,6 +129,7 @@ __all__ = [
     "convert",
     "diff",
     "digest",
+    "export_function",
     "flags_of",
     "format_size",
     "freeze",
@@ -147,6 +153,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "hf":  # not in __all__, since it needs transformers
+        return import_module("frostfold.hf")
     if name not in _HOMES:
         raise AttributeError(f"module 'frostfold' has no attribute '{name}'")
     return getattr(import_module(f"frostfold.api.{_HOMES[name]}"), name)

@@ -40,3 +40,27 @@ def test_the_result_can_be_decomposed_and_traced_again():
         torch.compile(program.module(), backend="aot_eager", fullgraph=True),
     ):
         assert_close(module(**sample.inputs), sample.module(**sample.inputs).detach())
+
+
+@hub
+def test_an_encoder_and_decoder_go_from_their_name_to_generate(tmp_path):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    frostfold.hf.export("google/flan-t5-small", tmp_path / "exported")
+    frostfold.optimize(tmp_path / "exported", tmp_path / "fast", weights="external")
+    texts = ["translate English to German: The hills are white.", "What is the capital of France?"]
+    inputs = AutoTokenizer.from_pretrained(tmp_path / "fast")(texts, padding=True, return_tensors="pt")
+    models = frostfold.hf.load(tmp_path / "fast"), AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
+    assert torch.equal(*(model.generate(**inputs, num_beams=3, max_new_tokens=20) for model in models))
+
+
+@hub
+def test_an_image_classifier_goes_from_its_name_to_a_pipeline(tmp_path):
+    from PIL import Image
+    from transformers import pipeline
+
+    frostfold.hf.export("microsoft/resnet-50", tmp_path)
+    picture = Image.radial_gradient("L").convert("RGB")
+    actual = pipeline("image-classification", model=frostfold.hf.load(tmp_path), image_processor=str(tmp_path))(picture)
+    expected = pipeline("image-classification", model="microsoft/resnet-50")(picture)
+    assert actual == [guess | {"score": pytest.approx(guess["score"], abs=1e-4)} for guess in expected]

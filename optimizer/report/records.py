@@ -269,6 +269,11 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Exported:
+    files: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Several:
     """A record for each program of a model, by name."""
 

@@ -1,0 +1,13 @@
+"""Models of transformers: `export` makes a folder of programs from one, and `load` makes one from that folder."""
+
+from importlib.util import find_spec
+
+from frostfold.common.errors import UnusableInput
+
+if find_spec("transformers") is None or find_spec("transformers.exporters") is None:
+    raise UnusableInput("This needs transformers 5.27 or newer. Run: pip install 'frostfold[transformers]'")
+
+from frostfold.hf.exporting import export
+from frostfold.hf.loading import load
+
+__all__ = ["export", "load"]

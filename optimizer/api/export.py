@@ -41,8 +41,8 @@ def export_function(file: StrPath, function: str, output: StrPath) -> Path:
 def _arguments(function: str, returned: Any) -> tuple[nn.Module, tuple[Any, ...], Any, Any]:
     if not (isinstance(returned, tuple) and 2 <= len(returned) <= 4 and isinstance(returned[0], nn.Module)):
         raise UnusableInput(f"{function} must return {_RETURNS}, not a {type(returned).__name__}.")
-    module, args, kwargs, shapes = (*returned, None, None)[:4]
-    return module, args if isinstance(args, tuple) else (args,), kwargs, shapes
+    args, kwargs, shapes = (*returned[1:], None, None)[:3]
+    return returned[0], args if isinstance(args, tuple) else (args,), kwargs, shapes
 
 
 @contextmanager

@@ -9,15 +9,14 @@ from typing import Any, NoReturn
 import torch
 import transformers
 from torch import nn
+from transformers.utils import TransformersKwargs
 
 from frostfold.api.load import load_all
-from frostfold.common.errors import InputRejected, UnusableInput, first_line
+from frostfold.common.errors import UnusableInput, first_line
 from frostfold.common.options import StrPath
 from frostfold.files import manifest
 from frostfold.hf.programs import Component, Decoder
 from frostfold.runtime.startup import EngineChoice
-
-_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 def load(path: StrPath, *, engine: EngineChoice = "auto") -> Any:
@@ -78,17 +77,19 @@ def _replace_forward(module: Any, run: Callable[[dict[str, Any], bool], Any]) ->
     signature = inspect.signature(module.forward)
     named = {name: each for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD}
 
+    def matters(name: str, value: Any) -> bool:
+        """The model itself passes over a name that it does not know, such as a tokenizer's offsets."""
+        if value is None or (name.startswith("output_") and value is False):
+            return False
+        return value is not named[name].default if name in named else name in TransformersKwargs.__optional_keys__
+
     @functools.wraps(type(module).forward)  # `generate` and pipelines read the signature
     def forward(_: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(named, args, strict=False), **kwargs)
         if "past_key_values" in given:
             given["cache"] = given.pop("past_key_values")
         as_dict, use_cache = (given.pop(flag, None) is not False for flag in ("return_dict", "use_cache"))
-        if wanted := [flag for flag in _EXTRA_OUTPUTS if given.pop(flag, None)]:
-            raise InputRejected(f"The model was exported without {', '.join(wanted)}.")
-        # The model itself passes over a name that it does not know, such as a tokenizer's offsets.
-        given = {name: value for name, value in given.items() if name in named and value is not named[name].default}
-        output = run({name: value for name, value in given.items() if value is not None}, use_cache)
+        output = run({name: value for name, value in given.items() if matters(name, value)}, use_cache)
         return output if as_dict else output.to_tuple()
 
     module.forward = forward.__get__(module)

@@ -57,9 +57,16 @@ def _pretrained(source: str, task: str | None) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         loader = model_class(config) if task is None else _loader_for(task, config)
         model = loader.from_pretrained(source, dtype=torch.float32, trust_remote_code=False)
-        return model.eval(), transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        return model.eval(), _processor_class(model).from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, ImportError, RuntimeError) as error:
         raise UnusableInput(f"Cannot load {source}: {' '.join(str(error).split())[:400]}") from error
+
+
+def _processor_class(model: Any) -> Any:
+    """The processor of a model for sound insists on a tokenizer, which only one that writes text has."""
+    writes_text = model.can_generate() or type(model).__name__.endswith("ForCTC")
+    is_for_sound = model.main_input_name in ("input_values", "input_features")
+    return transformers.AutoFeatureExtractor if is_for_sound and not writes_text else transformers.AutoProcessor
 
 
 def _loader_for(task: str, config: Any) -> Any:

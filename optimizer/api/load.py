@@ -22,14 +22,13 @@ from frostfold.serialization.reader import read
 from frostfold.serialization.sources import written_weights
 
 
-@releasing_files()
 def load(
     path: StrPath, *, engine: EngineChoice = "auto", imports: str | Iterable[str] = (), trust_pickle: bool = False
 ) -> nn.Module:
     """Open any `.pt2` for inference, compiled for this machine. With `engine="torch"`, torch's own ops run it."""
     chosen = engine_choice(engine)
     import_modules(imports)
-    with collector_paused():
+    with releasing_files(), collector_paused():
         return LoadedProgram(_read(programs(path).get("model", Path(path)), trust_pickle), engine=chosen)
 
 

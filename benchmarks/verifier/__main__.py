@@ -1,4 +1,4 @@
-"""`python -m benchmarks.verifier` prints the two tables of docs/verification.md."""
+"""`python -m benchmarks.verifier` measures the figures of docs/verification.md."""
 
 import argparse
 import warnings

@@ -4,13 +4,17 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
 import frostfold
+from frostfold.graph.nodes import arguments
 from frostfold.runtime.onednn import low_precision
+from frostfold.runtime.onednn.marked_layers import OneDnn
+from frostfold.serialization.reader import read
 from tests.precision.models import KINDS, error, images, mlp, precisions, resnet, tokens
-from tests.support import Model, export, ops, randn, save, trained
+from tests.support import Model, conv, cube, export, ops, randn, save, trained
 
 SHARE_OF_BYTES = {"bf16": 0.51, "fp16": 0.51, "int8": 0.3}
 
@@ -50,6 +54,21 @@ def test_load_runs_int8_kernels(lowered):
         loaded(images())
     names = [event.name for event in profile.function_events]
     assert (names.count("onednn::qconv_pointwise"), names.count("onednn::qlinear_pointwise")) == (3, 1)
+
+
+def test_a_conv_takes_in_its_activation_or_its_residual_where_bf16_is_native(tmp_path, monkeypatch):
+    def body(m, x):
+        y = F.silu(m.first(x))
+        return m.last(m.second(y) + y)
+
+    model = Model(body, first=conv(), second=conv(), last=conv())
+    frostfold.optimize(export(model, cube()), tmp_path / "out.pt2", precision="bf16", skip="merge-branches")
+    program = read(tmp_path / "out.pt2")
+    monkeypatch.setattr(low_precision, "is_native", lambda dtype: True)
+    regions = OneDnn(takes_bf16=True, pack_per_call=False).claim(program, list(program.graph.nodes))
+    first, second, last = (arguments(node) for (node,) in regions)
+    assert (first["attr"], second["binary_attr"], last["attr"]) == ("swish", "add", "none")
+    assert second["other"] is regions[0][0]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])

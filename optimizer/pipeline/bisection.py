@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import replace
 
 from frostfold.pipeline.planning import Planner
 from frostfold.pipeline.sinks import OnTrial
@@ -48,7 +47,7 @@ class Repairs:
         rewrite, or passes with all of them when it is not written.
         """
         original, options = planner.original, planner.options
-        silent = Planner(original, replace(options, print_after=()), planner.target)
+        silent = planner.for_trials(options)
         # A plan with `passing` rewrites passes, and one with `failing` fails. Both start outside the possible counts.
         passing, failing = -1, len(rewrites) + 1
         while failing - passing > 1 and self._seconds_left > 0:

@@ -30,6 +30,8 @@ class Compilation:
     target: Target
     #: None unless a lower precision was asked for.
     precision: PrecisionPlanner | None
+    #: Whether fp32 layers will be replaced by ops that accept dtypes which ATen refuses.
+    guards_dtypes: bool
 
     #: The names of the passes that have changed the graph so far.
     changed_by: set[str] = field(default_factory=set)

@@ -65,7 +65,7 @@ def _apply_rules(c: Compilation) -> None:
 
 def _guard_dtypes(c: Compilation) -> bool:
     """This comes before lowering, since a dtype that is checked can allow rewrites that were refused."""
-    if not (c.target.needs_dtype_guards or c.options.lowers_precision) or c.options.exact:
+    if not c.guards_dtypes:
         return False
     return guard_input_dtypes(c.rewriter, {layer.node for layer in fp32_layers(c.rewriter)})
 

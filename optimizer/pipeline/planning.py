@@ -23,6 +23,7 @@ from frostfold.pipeline.compilation import Compilation
 from frostfold.pipeline.names import known_rules
 from frostfold.pipeline.pass_manager import run_passes
 from frostfold.pipeline.summarize import folded_values, summary_of, unfolded_nodes, warnings_about
+from frostfold.precision.formats import ORIGINAL
 from frostfold.precision.planner import PrecisionPlanner, needs_calibration
 from frostfold.report.records import Report
 from frostfold.rewriting.journal import Journal
@@ -63,6 +64,14 @@ class Planner:
         if options.lowers_precision and precision is None:
             precision = PrecisionPlanner.of(original, options)
         self.precision = precision
+        self._guards_dtypes = (self.target.needs_dtype_guards or options.lowers_precision) and not options.exact
+
+    def for_trials(self, options: Options) -> "Planner":
+        """A planner of the same rewrites in the original precision, which prints nothing."""
+        strict = replace(options, precision=ORIGINAL, max_error=None, observer=None, print_after=())
+        planner = Planner(self.original, strict, self.target)
+        planner._guards_dtypes = self._guards_dtypes
+        return planner
 
     def start(self, journal: Journal) -> Compilation:
         """A compilation on which no pass has run yet."""
@@ -78,7 +87,9 @@ class Planner:
         rules = [name for name in known_rules(options) if name not in blamed]
         program.provenance = Provenance(VERSION, options.recorded(), first_bytes, original.fingerprint, rules=rules)
         byte_limit = first_bytes + options.allowed_growth(first_bytes)
-        return Compilation(program, options, journal, evaluator, byte_limit, self.target, self.precision)
+        return Compilation(
+            program, options, journal, evaluator, byte_limit, self.target, self.precision, self._guards_dtypes
+        )
 
     def _evaluating_device(self) -> torch.device:
         """Each device rounds in its own way, so `--exact` takes the one on which the result is verified."""

@@ -8,7 +8,7 @@ from frostfold.graph.program import Program
 from frostfold.pipeline.bisection import Repairs
 from frostfold.pipeline.planning import Plan, Planner
 from frostfold.pipeline.sinks import OnTrial, Sink
-from frostfold.precision.formats import AUTO, ORIGINAL
+from frostfold.precision.formats import AUTO
 from frostfold.report.records import Verification
 from frostfold.verification.check import check
 
@@ -25,8 +25,7 @@ def repairs_before_lowering(planner: Planner) -> Repairs:
     repairs = Repairs(options.skip)
     if options.lowers_precision and options.verify:
         inputs = None if original.interface.example else options.inputs  # the final verdict runs them all
-        strict = replace(options, precision=ORIGINAL, max_error=None, observer=None, inputs=inputs, print_after=())
-        plan_and_verify(Planner(original, strict, planner.target), OnTrial(), repairs)
+        plan_and_verify(planner.for_trials(replace(options, inputs=inputs)), OnTrial(), repairs)
     return repairs
 
 

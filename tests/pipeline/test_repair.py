@@ -98,6 +98,16 @@ def test_a_budget_does_not_hide_a_faulty_rewrite():
     assert report.verification.error < 0.02
 
 
+def test_a_budget_does_not_hide_a_faulty_rewrite_that_waits_for_a_checked_dtype():
+    @rule("wrong-if-sure", [aten.sin], exact=False)
+    def enlarge_if_sure(g, node):
+        return wrong("sin").apply(g, node) if operand(node) in g.sure_dtypes else None
+
+    program = export(Model(lambda m, x: m.linear(x) + x.sin(), linear=torch.nn.Linear(8, 8)), randn(2, 8))
+    report = frostfold.optimize(program, rules=enlarge_if_sure, precision="bf16", max_error=0.5).report
+    assert report.warnings[0].startswith("Left out wrong-if-sure")
+
+
 def test_a_verdict_that_rests_on_the_example_alone_gets_a_warning():
     def body(m, x):
         torch._assert_async((x == m.example).all(), "not the example")

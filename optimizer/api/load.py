@@ -14,12 +14,12 @@ from frostfold.files.mapping import releasing_files
 from frostfold.files.models import programs
 from frostfold.graph.pool import Pool
 from frostfold.graph.program import Program
+from frostfold.inspection.shared_state import written_weights
 from frostfold.runtime.module import LoadedProgram
 from frostfold.runtime.startup import EngineChoice, engine_choice
 from frostfold.serialization.checkpoint import require_data
 from frostfold.serialization.placement import on_own_device
 from frostfold.serialization.reader import read
-from frostfold.serialization.sources import written_weights
 
 
 def load(

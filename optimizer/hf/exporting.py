@@ -55,7 +55,8 @@ def _pretrained(source: str, task: str | None) -> tuple[Any, Any]:
     """Code from the model's repository is never run."""
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        loader = model_class(config) if task is None else _loader_for(task, config)
+        saved_as = (config.architectures or [None])[0]
+        loader = model_class(saved_as, "Choose a head with --task.") if task is None else _loader_for(task, config)
         model = loader.from_pretrained(source, dtype=torch.float32, trust_remote_code=False)
         return model.eval(), _processor_class(model).from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, TypeError, ImportError, RuntimeError) as error:

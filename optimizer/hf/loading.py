@@ -25,7 +25,7 @@ def load(path: StrPath, *, engine: EngineChoice = "auto") -> Any:
     if not folder.is_dir():
         raise UnusableInput(f"{folder} is not a folder. Make one with 'frostfold export', or use frostfold.load.")
     entries = manifest.read_manifest(folder).document["components"]
-    model = _without_weights(folder)  # first, since that imports the classes of the outputs
+    model = _without_weights(folder, entries)  # first, since that imports the classes of the outputs
     _require_known_programs(folder, entries, model)
     modules = load_all(folder, engine=engine)
     components = {name: Component(module, entries[name]["metadata"]) for name, module in modules.items()}
@@ -41,20 +41,20 @@ def load(path: StrPath, *, engine: EngineChoice = "auto") -> Any:
     return model
 
 
-def model_class(config: Any) -> Any:
-    """The one that the model was saved as."""
-    found = getattr(transformers, (config.architectures or [""])[0], None)
+def model_class(architecture: object, cure: str = "") -> Any:
+    found = getattr(transformers, str(architecture), None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-        raise UnusableInput(f"transformers has no model class for the architectures {config.architectures}.")
+        raise UnusableInput(f"transformers has no model class called {architecture}. {cure}".strip())
     return found
 
 
-def _without_weights(folder: Path) -> Any:
+def _without_weights(folder: Path, entries: dict[str, Any]) -> Any:
     """Each weight is an empty tensor, which gives the model its `device` and `dtype`."""
+    architecture = entries.get("model", entries.get("decode", {})).get("metadata", {}).get("architecture")
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
-            model = model_class(config)._from_config(config)
+            model = model_class(architecture)._from_config(config)
         if (folder / transformers.utils.GENERATION_CONFIG_NAME).is_file():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     except (OSError, ValueError, ImportError) as error:

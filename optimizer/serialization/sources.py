@@ -1,6 +1,5 @@
 """Turns what a caller passes for a program into a `Program` that has all of its weights."""
 
-from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 
@@ -9,11 +8,10 @@ from torch.export import ExportedProgram
 from frostfold.common.errors import UnusableInput
 from frostfold.common.options import Options, StrPath
 from frostfold.files import models
-from frostfold.files.container import locate, open_archive
+from frostfold.files.container import locate
 from frostfold.graph.program import Program
 from frostfold.graph.scratch import Scratch
-from frostfold.inspection.listing import Listing
-from frostfold.inspection.mutation import mutated
+from frostfold.inspection.shared_state import written_weights
 from frostfold.serialization import destination
 from frostfold.serialization.checkpoint import require_data, with_checkpoint
 from frostfold.serialization.exported import from_exported
@@ -33,16 +31,6 @@ def open_source(source: Source, options: Options) -> Program:
     else:
         raise UnusableInput(f"Expected a path or an ExportedProgram, not a {type(source).__name__}.")
     return require_data(program if options.checkpoint is None else with_checkpoint(program, options.checkpoint))
-
-
-def written_weights(programs: Iterable[Path]) -> frozenset[str]:
-    """The names of the weights that any of these may write."""
-    names: set[str] = set()
-    for path in programs:
-        with open_archive(path) as archive:
-            listing = Listing(archive.document["graph_module"])
-            names |= listing.weights.keys() & mutated(listing, distrust_custom_ops=True)
-    return frozenset(names)
 
 
 def input_files(source: Source, options: Options) -> list[Path]:

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 import torch
 import transformers
-from transformers.exporters import ExportedModel
+from transformers.exporters import DynamoConfig, DynamoExporter, ExportedModel
 from typer.testing import CliRunner
 
 import frostfold
@@ -108,3 +108,31 @@ def test_what_the_export_cannot_do_is_refused(served):
         with pytest.raises(RuntimeError):
             misuse()
     assert loaded.dtype == torch.float32
+
+
+def test_a_task_chooses_the_head(tmp_path):
+    model, tokenizer = tiny.saved(tiny.tagger, tmp_path / "source")
+    with pytest.raises(frostfold.UnusableInput, match="no bert model for image-classification"):
+        frostfold.hf.export(tmp_path / "source", tmp_path / "out", task="image-classification")
+    frostfold.hf.export(tmp_path / "source", tmp_path / "out", task="feature-extraction")
+    inputs = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+    actual = frostfold.hf.load(tmp_path / "out", engine="torch")(**inputs).last_hidden_state
+    assert_close(actual, model.bert(**inputs).last_hidden_state.detach())
+
+
+def test_the_folder_of_transformers_own_exporter_passes_its_cache_along(tmp_path):
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.TEXT, **tiny.SIZES)).eval()
+    ids, positions = torch.randint(3, 20, (2, 6)), torch.arange(6).repeat(2, 1)
+    mask = torch.tensor([[0, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1]])
+    example = {"input_ids": ids[:, :4].clone(), "attention_mask": mask[:, :4].clone()}
+    DynamoExporter().export_for_generation(model, example, DynamoConfig(dynamic=True)).save_pretrained(tmp_path / "a")
+    frostfold.optimize(tmp_path / "a", tmp_path / "b")
+    programs, cache = frostfold.load_all(tmp_path / "b"), transformers.DynamicCache(config=model.config)
+    for name, start, end in (("prefill", 0, 5), ("decode", 5, 6)):
+        step = {"input_ids": ids[:, start:end], "position_ids": positions[:, start:end]}
+        output = programs[name](**step, attention_mask=mask[:, :end], cache=cache)
+        cache = output.cache
+    assert (type(cache), cache.get_seq_length()) == (transformers.DynamicCache, 6)
+    assert_close(output.logits, model(ids, attention_mask=mask).logits[:, 5:].detach())
+    with pytest.raises(frostfold.UnusableInput, match="another generation loop"):
+        frostfold.hf.load(tmp_path / "b")

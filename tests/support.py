@@ -15,7 +15,7 @@ import frostfold
 
 randn = torch.randn
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it needs signals, forks, terminals or locks of POSIX")
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's processes, terminals or files")
 
 
 class Model(nn.Module):

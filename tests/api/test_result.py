@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import frostfold
-from tests.support import Model, assert_close, export, randn
+from frostfold.files.mapping import MAPPING_LOCKS_FILE
+from tests.support import Model, assert_close, export, posix_only, randn
 
 X = torch.ones(2, 64)
 
@@ -57,7 +58,7 @@ def test_a_written_program(versions, folders, change, weights):
     written(versions[1], folders[1])
     change(*folders)
     assert_close(read_early.module()(X), versions[0][0](X))
-    if change in (replace, remove):
+    if change in (replace, remove) and not MAPPING_LOCKS_FILE:
         assert_close(late.program.module()(X), versions[0][0](X))
     else:
         with pytest.raises(frostfold.UnusableInput, match="has changed since it was written"):
@@ -86,6 +87,7 @@ def test_results_in_memory_outlive_their_source(versions, folders, source):
     assert_close(halves.main.module()(*values, X), model(X))
 
 
+@posix_only
 def test_observers_go_on_if_their_source_is_replaced(versions, folders, source):
     observed = frostfold.observe(source, max_error=0.1)
     replace(*folders)
@@ -93,6 +95,7 @@ def test_observers_go_on_if_their_source_is_replaced(versions, folders, source):
     assert_close(frostfold.convert(observed, inputs=[(X,)]).program.module()(X), versions[0][0](X), tolerance=0.05)
 
 
+@posix_only
 def test_observers_raise_if_their_source_is_overwritten(folders, source):
     observed = frostfold.observe(source)
     observed(X)

@@ -59,6 +59,8 @@ def define(name: str, parameters: int, body: Callable[..., None], target: Machin
         builder.ret_void()
     finally:
         _current.reset(token)
+    if "windows" in target.triple:  # LLVM probes the stack there anyway, and would take "inline-asm" for a symbol
+        return str(module)
     # A large frame must run into the guard page of a small stack, not jump over it. llvmlite cannot set this itself.
     return str(module).replace("nounwind", 'nounwind "probe-stack"="inline-asm"')
 

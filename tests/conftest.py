@@ -26,6 +26,8 @@ def onednn_wins(monkeypatch):
     """
     from frostfold.targets import tuning
 
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
     costs = {"ATen": 100.0, "MKL packed": 100.0, "fused": 100.0}
 
     def measure(self, key, set_up):

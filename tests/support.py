@@ -15,6 +15,7 @@ import frostfold
 
 randn = torch.randn
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build has no oneDNN")
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's processes, terminals or files")
 
 

@@ -15,7 +15,7 @@ from frostfold.runtime.onednn.low_precision import is_native
 from frostfold.targets import tuning
 from frostfold.verification.compare import relative_error
 from tests.precision.models import KINDS, error, mlp, precisions, tokens
-from tests.support import Model, export, randn, save
+from tests.support import Model, export, needs_onednn, randn, save
 
 
 def two_paths():
@@ -32,6 +32,7 @@ def two_paths():
 @pytest.mark.parametrize(
     ("budget", "loud", "quiet"), [(0.05, "int8", "int8"), (0.008, "bf16", "int8"), (1e-6, "fp32", "fp32")]
 )
+@needs_onednn
 def test_auto_spends_the_budget_where_it_costs_least(lowered, budget, loud, quiet):
     model, x = two_paths(), tokens()
     report, _, loaded = lowered(model, tokens, "auto", max_error=budget)
@@ -43,6 +44,7 @@ def test_auto_spends_the_budget_where_it_costs_least(lowered, budget, loud, quie
 
 
 @pytest.mark.parametrize("kind", ["mlp", "speech"])
+@needs_onednn
 def test_auto_times_each_kernel_that_the_processor_has(lowered, real_timings, monkeypatch, kind):
     raced, race = [], tuning.race
     monkeypatch.setattr(tuning, "_read_cache", lambda path: {})
@@ -54,6 +56,7 @@ def test_auto_times_each_kernel_that_the_processor_has(lowered, real_timings, mo
     assert {layer.precision for layer in report.precision.layers} <= raced[0]
 
 
+@needs_onednn
 def test_auto_chooses_again_if_the_file_is_over_budget(lowered, monkeypatch):
     measured = Sensitivity.error_of
     monkeypatch.setattr(Sensitivity, "error_of", lambda self, choices: measured(self, choices) / 3)
@@ -64,12 +67,14 @@ def test_auto_chooses_again_if_the_file_is_over_budget(lowered, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "int8"])
+@needs_onednn
 def test_the_budget_binds_every_mode(lowered, tmp_path, precision):
     with pytest.raises(frostfold.VerificationFailed, match="--max-error is 1e-05"):
         lowered(mlp(), tokens, precision, max_error=1e-5)
     assert not list(tmp_path.glob("out*"))
 
 
+@needs_onednn
 def test_verify_holds_a_lowered_file_to_its_own_budget(lowered, tmp_path):
     lowered(mlp(), tokens, "int8")
     files = tmp_path / "model.pt2", tmp_path / "out.pt2"
@@ -87,6 +92,7 @@ def test_verify_holds_a_lowered_file_to_its_own_budget(lowered, tmp_path):
         ((2, 12, 64), None, []),
     ],
 )
+@needs_onednn
 def test_one_file_may_hold_several_inputs(tmp_path, sizes, dynamic, held_out):
     save_file({"inputs_0": randn(sizes)}, tmp_path / "all")
     report = frostfold.preview(export(mlp(), tokens(), dynamic=dynamic), precision="int8", inputs=tmp_path / "all")
@@ -118,6 +124,7 @@ def test_weights_that_can_change_are_refused():
         frostfold.split(export(mlp(), tokens()), precision="bf16")
 
 
+@needs_onednn
 def test_observe_calibrate_convert(tmp_path, saved_inputs):
     model, x = mlp(), tokens()
     observed = frostfold.observe(save(tmp_path, model, x), observer="clipping", target="cpu")
@@ -133,6 +140,7 @@ def test_observe_calibrate_convert(tmp_path, saved_inputs):
     assert error(frostfold.load(tmp_path / "out.pt2")(x), model(x).detach()) < 0.02
 
 
+@needs_onednn
 def test_the_documented_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (Path(__file__).parents[2] / "docs/precision.md").read_text()

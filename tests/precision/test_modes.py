@@ -14,7 +14,7 @@ from frostfold.runtime.onednn import low_precision
 from frostfold.runtime.onednn.marked_layers import OneDnn
 from frostfold.serialization.reader import read
 from tests.precision.models import KINDS, error, images, mlp, precisions, resnet, tokens
-from tests.support import Model, conv, cube, export, ops, randn, save, trained
+from tests.support import Model, conv, cube, export, needs_onednn, ops, randn, save, trained
 
 SHARE_OF_BYTES = {"bf16": 0.51, "fp16": 0.51, "int8": 0.3}
 
@@ -23,6 +23,7 @@ SHARE_OF_BYTES = {"bf16": 0.51, "fp16": 0.51, "int8": 0.3}
     ("precision", "target", "bound"), [("bf16", "cpu", 0.01), ("fp16", "portable", 0.002), ("int8", "cpu", 0.03)]
 )
 @pytest.mark.parametrize("kind", KINDS)
+@needs_onednn
 def test_every_layer_changes_and_the_answers_stay_close(lowered, kind, precision, target, bound):
     build, make = KINDS[kind]
     model, x = build(), make()
@@ -86,6 +87,7 @@ def test_inputs_unlike_any_in_calibration(lowered, kind, precision):
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+@needs_onednn
 def test_outliers_are_smoothed_into_the_norm(lowered, norm):
     def make():
         x = tokens()
@@ -100,6 +102,7 @@ def test_outliers_are_smoothed_into_the_norm(lowered, norm):
     assert error(loaded(x := make()), model(x)) < 0.015
 
 
+@needs_onednn
 def test_what_cannot_be_lowered_stays_and_says_why(lowered):
     layers = {"up": nn.ConvTranspose2d(3, 4, 2), "kept": nn.Conv2d(4, 4, 1), "plain": nn.Conv2d(4, 4, 3)}
     model = Model(lambda m, x: m.plain(m.norm(m.kept(m.up(x).tanh()))), norm=trained(nn.GroupNorm(2, 4)), **layers)
@@ -162,3 +165,10 @@ def test_a_program_that_arrives_quantized_keeps_its_low_bit_weights():
     assert [value.dtype for value in result.report.folded] == ["int8"]
     assert result.report.after.weight_bytes < 0.3 * result.report.before.weight_bytes
     assert error(result.program.module()(x := tokens()), model(x)) < 1e-6
+
+
+def test_int8_without_onednn_says_that_nothing_changed(lowered, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    report, *_ = lowered(Model(lambda m, x: m.layer(x), layer=nn.Linear(8, 8)), lambda: randn(2, 8), "int8")
+    assert "No layer could be converted to int8" in " ".join(report.warnings)
+    assert any("needs oneDNN" in refusal.detail for refusal in report.refusals)

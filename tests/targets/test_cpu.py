@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import frostfold
 from frostfold.targets import tuning
-from tests.support import Model, batch_norm, conv, cube, export, ops, optimized, parameter, randn, trained
+from tests.support import Model, batch_norm, conv, cube, export, needs_onednn, ops, optimized, parameter, randn, trained
 
 LINEAR, CONV = "mkldnn._linear_pointwise", "mkldnn._convolution_pointwise"
 
@@ -202,6 +202,7 @@ def test_a_shared_mask_hides_what_the_boolean_one_hid(lowered):
     assert report.rule_counts["shared-mask"] == 1
 
 
+@needs_onednn
 def test_timings_are_measured_once_and_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("FROSTFOLD_CACHE", str(tmp_path))
     program = export(residual_network(), cube())

@@ -45,8 +45,7 @@ def lay_out_operands(g: Rewriter, node: Node) -> Replacement:
     if rank(node) != 4 or not all(_is_aligned(shape(given[name])[-1], node) for name in _OPERANDS):
         return None  # no layout gets it the fused kernel
     misfits = [name for name in _OPERANDS if not _has_aligned_rows(given[name])]
-    # Torch pads the rows of a mask itself.
-    if (mask := given["attn_mask"]) is not None and not _starts_with_dense_row(mask):
+    if (mask := given["attn_mask"]) is not None and not _suits_as_mask(mask):
         misfits.append("attn_mask")
     if not misfits:
         return None
@@ -59,10 +58,18 @@ def _is_aligned(elements: Any, of: Node) -> bool:
     return bool(count * dtype(of).itemsize % ATTENTION_ALIGNMENT == 0)
 
 
-def _starts_with_dense_row(node: Node) -> bool:
-    has_dense_rows = shape(node)[-1:] in ((), (1,)) or geometry(fake(node))[1][-1] == 1
-    return has_dense_rows and _is_aligned(example_offset(node), node)
+def _has_dense_rows(node: Node) -> bool:
+    return shape(node)[-1:] in ((), (1,)) or geometry(fake(node))[1][-1] == 1
 
 
 def _has_aligned_rows(node: Node) -> bool:
-    return _starts_with_dense_row(node) and all(_is_aligned(stride, node) for stride in fake(node).stride()[:-1])
+    # With an aligned width, a new contiguous tensor is aligned too, whatever its symbolic strides look like.
+    if node.target is aten.clone.default and node.kwargs.get("memory_format") is torch.contiguous_format:
+        return True
+    steps = (example_offset(node), *fake(node).stride()[:-1])
+    return _has_dense_rows(node) and all(_is_aligned(step, node) for step in steps)
+
+
+def _suits_as_mask(node: Node) -> bool:
+    """Torch itself pads the rows of a mask, and makes a new one from flags."""
+    return _has_dense_rows(node) and (dtype(node) == torch.bool or _is_aligned(example_offset(node), node))

@@ -28,9 +28,17 @@ def map_spans(file: IO[bytes], spans: Mapping[str, tuple[int, int]]) -> dict[str
         if not is_empty and not is_in_window:
             first = start - start % mmap.ALLOCATIONGRANULARITY
             length = min(max(WINDOW, end - first), size - first)
-            window = memoryview(mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=first))
+            window = _map(file.fileno(), first, length)
         views[name] = window[start - first : end - first]
     return views
+
+
+def _map(descriptor: int, start: int, length: int) -> memoryview:
+    """On Windows, Python rewinds a file as it maps it, and a buffered reader would go on from the wrong place."""
+    position = os.lseek(descriptor, 0, os.SEEK_CUR)
+    mapped = mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=start)
+    os.lseek(descriptor, position, os.SEEK_SET)
+    return memoryview(mapped)
 
 
 def close_unused_mappings() -> None:

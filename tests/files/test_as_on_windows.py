@@ -1,6 +1,7 @@
 """Windows neither renames nor removes a file that is open or mapped. Here Linux is held to that rule."""
 
 import gc
+import mmap
 import os
 import sys
 from contextlib import suppress
@@ -56,6 +57,18 @@ def refused(monkeypatch):
     gc.unfreeze()
     gc.enable()
     assert paths == []
+
+
+def test_mapping_leaves_a_file_where_its_reader_was(source, monkeypatch):
+    def rewinding(descriptor, *given, map_file=mmap.mmap, **options):
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        return map_file(descriptor, *given, **options)
+
+    monkeypatch.setattr(mmap, "mmap", rewinding)
+    with source.open("rb") as file:
+        start = file.read(10)
+        mapping.map_spans(file, {"some": (0, 4)})
+        assert start + file.read() == source.read_bytes()
 
 
 def test_a_file_in_use_is_refused(source, refused):

@@ -41,10 +41,9 @@ def load_all(
     parts, pool = programs(path), Pool()
     state = written_weights(parts.values())
     modules: dict[str, nn.Module] = {}
-    with collector_paused():
+    with releasing_files(), collector_paused():
         for name, part in parts.items():
-            program = replace(_read(part, trust_pickle), shared_state=state)
-            modules[name] = _Pooled(program, engine=chosen, pool=pool)
+            modules[name] = _Pooled(replace(_read(part, trust_pickle), shared_state=state), engine=chosen, pool=pool)
     return modules
 
 

@@ -108,6 +108,7 @@ def test_show_folded_collapses_layers_and_names_a_cure(run):
     assert "Raise --max-growth" in run("inspect demo.pt2 --show-folded --max-growth 0 --skip fold-affine").stdout
 
 
+@posix_only
 def test_a_name_that_the_system_refuses_gets_one_line(run):
     result = run(f"optimize demo.pt2 -o {'a' * 247}.pt2")
     assert (result.exit_code, result.stderr.count("\n"), "too long" in result.stderr) == (2, 1, True)

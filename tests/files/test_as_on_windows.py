@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
+from torch.export.pt2_archive._package import package_pt2
 
 import frostfold
 from frostfold.files import mapping
@@ -17,7 +19,7 @@ from frostfold.pipeline import repair
 from frostfold.serialization.reader import read
 from frostfold.verification.observations import Mismatch
 from frostfold.verification.rounding_judge import RoundingJudge
-from tests.support import randn
+from tests.support import export, randn
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 X = randn(3, 64)
@@ -95,12 +97,19 @@ def with_checkpoint(source, save, name):
     return frostfold.optimize(source, checkpoint=source.with_name(name))
 
 
+def several(source):
+    archive, output = source.with_name("several.pt2"), source.with_name("out.pt2")
+    package_pt2(archive, exported_programs={name: export(nn.Linear(4, 4), randn(4)) for name in "ab"})
+    return frostfold.optimize(archive, output), frostfold.load_all(output)
+
+
 CALLS = {
     "optimize": frostfold.optimize,
     "to a file": lambda source: frostfold.optimize(source, source.with_name("out.pt2")),
     "safetensors": lambda source: with_checkpoint(source, save_file, "new.safetensors"),
     "torch.save": lambda source: with_checkpoint(source, torch.save, "new.pt"),
     "load": frostfold.load,
+    "several": several,
     "preview": frostfold.preview,
     "inspect": frostfold.inspect,
     "check": lambda source: frostfold.check(source, frozen=True),

@@ -57,6 +57,7 @@ def test_load_runs_int8_kernels(lowered):
     assert (names.count("onednn::qconv_pointwise"), names.count("onednn::qlinear_pointwise")) == (3, 1)
 
 
+@needs_onednn
 def test_a_conv_takes_in_its_activation_or_its_residual_where_bf16_is_native(tmp_path, monkeypatch):
     def body(m, x):
         y = F.silu(m.first(x))

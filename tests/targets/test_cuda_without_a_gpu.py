@@ -223,10 +223,13 @@ def test_precisions_that_only_the_cpu_has_are_refused(exports, exported_on, targ
         frostfold.optimize(exports[exported_on], target=target, precision=precision, inputs=[exports["inputs"]])
 
 
-def test_the_target_refuses_an_export_from_another_device(tmp_path, monkeypatch):
-    monkeypatch.setitem(CUDA, "type", "mps")
-    with pytest.raises(frostfold.UnusableInput, match="runs on mps:0"):
-        frostfold.optimize(as_if_exported_on_cuda(save(tmp_path, nn.ReLU(), randn(2))), target="cuda")
+def test_an_export_from_another_device_stays_there_and_the_target_refuses_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(CUDA, "type", "xpu")
+    source = as_if_exported_on_cuda(save(tmp_path, nn.ReLU(), randn(2)))
+    assert frostfold.optimize(source, tmp_path / "out.pt2").report.verification.device == "cpu"
+    assert devices_in(tmp_path / "out.pt2") == {"xpu"}
+    with pytest.raises(frostfold.UnusableInput, match="runs on xpu:0"):
+        frostfold.optimize(source, target="cuda")
 
 
 def test_running_out_of_memory_is_one_clear_error(tmp_path, monkeypatch):

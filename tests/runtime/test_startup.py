@@ -50,6 +50,25 @@ def test_an_engine_that_disagrees_is_reported_each_time_and_not_used(tmp_path, m
         assert not launches
 
 
+def test_an_example_at_the_largest_size_that_works_passes_the_check(load, launches):
+    def body(m, x):
+        return m.layer(x + m.positions(torch.arange(x.shape[0])))
+
+    model, x = Model(body, layer=nn.Linear(4, 4), positions=nn.Embedding(8, 4)), randn(8, 4)
+    assert_close(load(model, x, dynamic=[{0: Dim.AUTO}])(x[:5]), model(x[:5]))
+    assert launches
+
+
+def test_nans_that_rounding_decides_pass_the_check(load, launches):
+    def distances(m, x):
+        squares = (x * x).sum(1)
+        return (squares[:, None] + squares - 2 * x @ x.T).sqrt()
+
+    x = randn(64, 64)
+    assert_close(load(Model(distances), x)(x).triu(1), distances(None, x).triu(1))
+    assert launches
+
+
 def test_a_file_is_checked_once_and_again_when_its_weights_are_others(tmp_path, launches):
     def is_checked(path):
         launches.clear()

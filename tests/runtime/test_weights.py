@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 from tests.runtime.models import perceptron
 from tests.support import Model, assert_close, batch_norm, randn
@@ -110,9 +111,11 @@ def test_weights_are_held_once_and_as_narrow_as_their_values(load, launches, val
         return F.linear(m.layer(m.layer(m.table(ids)).sin()), m.table.weight)
 
     model, ids = Model(body, table=nn.Embedding(320, 256), layer=nn.Linear(256, 256)), torch.tensor([3, 319])
-    module = load(model.to(values).float(), ids)
+    module = load(model.to(values).float(), ids, dynamic=[{0: Dim.AUTO}])
     assert_close(module(ids), model(ids))
     assert len(launches) == 2
     module.state_dict()
+    assert module(ids[:0]).shape == (0, 320)  # which torch computes
+    module(ids)
     once = sum(weight.numel() for weight in model.parameters()) * bytes_each
     assert once <= bytes_held_by(module) < 1.05 * once

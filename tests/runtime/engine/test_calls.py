@@ -125,23 +125,29 @@ def test_a_later_call_never_overwrites_an_output(load, launches):
         assert [storages.index(storage) for storage in storages] == [0, 0, 2, 3, 4]
 
 
-@pytest.mark.parametrize(
-    "trace",
-    [
-        lambda module, x: make_fx(module)(x),
-        lambda module, x: torch.export.export(module, (x,)).module(),
-        lambda module, x: lambda y: torch.vmap(module)(torch.stack([x, y]))[1],
-    ],
-    ids=["make_fx", "export", "vmap"],
-)
+TRACERS = {
+    "jit": lambda module, x: torch.jit.trace(module, x, check_trace=False),
+    "make_fx": lambda module, x: make_fx(module)(x),
+    "export": lambda module, x: torch.export.export(module, (x,)).module(),
+    "vmap": lambda module, x: lambda y: torch.vmap(module)(torch.stack([x, y]))[1],
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.filterwarnings("ignore")
-def test_a_tracer_sees_the_ops_and_not_their_results(load, launches, trace):
+def test_a_tracer_sees_the_ops_and_leaves_nothing_behind(load, launches, tracer):
     model, x = perceptron(), randn(4, 16)
-    module = load(model, x)
-    assert_close(trace(module, torch.zeros(4, 16))(x), model(x))
+    module = load(model, x, dynamic=None if tracer == "jit" else ROWS)
+    assert_close(TRACERS[tracer](module, torch.zeros(4, 16))(x), model(x))
+    assert_close(module(lazily_negated(x)), model(-x))
     assert not launches
     assert_close(module(x), model(x))
     assert launches
+
+
+def lazily_negated(x):
+    """Its memory holds `x`, so the kernels must leave it to torch."""
+    return torch.complex(x, x).conj().imag
 
 
 LAYOUTS = {
@@ -167,12 +173,6 @@ def test_outputs_follow_the_layout_of_the_input_as_in_torch(load, launches):
             assert_close(actual, expected)
             assert actual.stride() == expected.stride(), name
         assert launches, name
-
-
-def test_a_lazily_negated_input_keeps_its_sign(load):
-    model, x = perceptron(), randn(4, 16, dtype=torch.complex64).conj().imag
-    assert x.is_neg()
-    assert_close(load(model, randn(4, 16))(x), model(x))
 
 
 def test_an_empty_batch_and_then_a_full_one(load, launches):

@@ -76,6 +76,18 @@ def test_writes_and_aliases_are_seen_as_in_torch(body):
     assert_behaves_like(model, engine.natively, [(randn(3, 9),) for _ in range(3)])
 
 
+def test_pieces_that_are_joined_twice_and_read_elsewhere_too():
+    def body(m, x):
+        one, other = m.layer(x), m.layer(x).relu()
+        inner = torch.cat([one, other, one], 1)
+        return torch.cat([F.pad(inner, (1, 2)), F.pad(other, (3, 0))], 1).softmax(-1), one.flatten(1).sum(1)
+
+    x = randn(2, 3, 8)
+    engine = OnEngine(Model(body, layer=nn.Linear(8, 8)), x)
+    engine.check(x)
+    assert not engine.left
+
+
 def test_a_lookup_that_nothing_reads_still_raises():
     model = Model(lambda m, ids, x: (m.table(ids), x * 2)[1], table=nn.Embedding(7, 4))
     with pytest.raises(IndexError):

@@ -79,12 +79,20 @@ def _failure_of(engine: "Engine", executable: Executable, program: Program) -> s
     if not regions or (is_file and recall(key) is not None):
         return None
     state = {node: executable.values[node] for node in volatile_values(program).intersection(program.tensors)}
+
+    def compare(flat: list[Any]) -> None:
+        compared = {region: self_check.compared(executable.values[region], program.tensors) for region in regions}
+        function = executable.bound_to({**compared, **clone_together(state), **program.other_values()})
+        with torch.random.fork_rng(devices=[]):
+            executable.run(function, _copies(flat))
+
     try:
-        for flat in self_check.example_calls(program):
-            compared = {region: self_check.compared(executable.values[region], program.tensors) for region in regions}
-            function = executable.bound_to({**compared, **clone_together(state), **program.other_values()})
-            with torch.random.fork_rng(devices=[]):
-                executable.run(function, _copies(flat))
+        calls = self_check.example_calls(program)
+        compare(next(calls))
+        for resized in calls:
+            with suppress(RuntimeError, IndexError):  # torch itself fails at this size, as on a full table of positions
+                compare(resized)
+                break
     except self_check.Disagreement as disagreement:
         return f"the engine disagrees with torch on its example: {disagreement}. Please report this"
     except (FrostfoldError, RuntimeError, IndexError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -87,6 +88,7 @@ class NativeRegion:
         plan = self._plan(inputs)
         if plan is None:
             return self._kept_in_torch(*inputs)
+        vars(self).pop("_kept_in_torch", None)  # so that one odd call does not double the weights for good
         if plan.layout_key is not None:
             return self._with_torchs_layouts(plan, inputs)
         return self._run(plan, inputs) or self._in_torch(*inputs)
@@ -106,7 +108,10 @@ class NativeRegion:
     @cached_property
     def _kept_in_torch(self) -> Function:
         """Inputs that the kernels cannot take tend to come again, so this keeps the weights unpacked."""
-        return run_in_torch(self.region)({node: unpack() for node, unpack in self._weights.items()})
+        # In a thread of its own, where no tracer is active that would record the unpacking or fake its results.
+        with ThreadPoolExecutor(1) as untraced:
+            weights = untraced.submit(lambda: {node: unpack() for node, unpack in self._weights.items()}).result()
+        return run_in_torch(self.region)(weights)
 
     def _run(self, plan: _Plan, inputs: Sequence[Any], stamps: int = 0) -> list[Tensor] | None:
         assert self._launch is not None
@@ -183,7 +188,7 @@ class NativeRegion:
         """An embedding takes int32 as it does int64."""
         readers = set(node.users).intersection(self.region.nodes)
         return tensor.dtype == torch.int32 and all(
-            reader.target is aten.dim.default or (reader.target is aten.embedding.default and reader.args[1] is node)
+            reader.target is aten.sym_size.int or (reader.target is aten.embedding.default and reader.args[1] is node)
             for reader in readers
         )
 

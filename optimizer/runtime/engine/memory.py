@@ -31,11 +31,10 @@ def allocate(size: int) -> Tensor:
 
 def arena(size: int) -> int:
     """The address of at least this many bytes. Regions never nest, so all that one thread calls share them."""
-    if getattr(_arenas, "size", -1) < size:
-        _arenas.block = allocate(size)
-        _arenas.size, _arenas.address = size, _arenas.block.data_ptr()
-    address: int = _arenas.address
-    return address
+    block: Tensor | None = getattr(_arenas, "block", None)
+    if block is None or block.numel() < size:
+        block = _arenas.block = allocate(size)
+    return block.data_ptr()
 
 
 def place(lifetimes: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:

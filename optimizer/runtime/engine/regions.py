@@ -210,9 +210,8 @@ class Partitioner:
         readers = []
         with self._graph.inserting_before(first):
             for source in dict.fromkeys(source for source, _ in symbols.values()):
-                readers.append(
-                    self._graph.call_function(aten.dim.default if is_tensor(source) else torch.sym_int, (source,))
-                )
+                op, args = (aten.sym_size.int, (source, 0)) if is_tensor(source) else (torch.sym_int, (source,))
+                readers.append(self._graph.call_function(op, args))
         return readers
 
     def _without_escaping_views(self, nodes: list[Node]) -> list[Node]:

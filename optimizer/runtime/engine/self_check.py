@@ -25,13 +25,14 @@ class Disagreement(Exception):
 
 
 def example_calls(program: Program) -> Iterator[list[Any]]:
-    """The example and, if the program is dynamic, the same at other sizes."""
+    """The example and, if the program is dynamic, the same at larger sizes and then at smaller ones."""
     maker = InputMaker(program)
     yield maker.typical(None)
     usual = Dimensions(program).examples()
-    if usual and (sizes := maker.sizes_near({symbol: size + 1 for symbol, size in usual.items()})):
-        yield maker.resized(sizes)
-    elif usual:
+    if usual:
+        for step in (1, -1):
+            if sizes := maker.sizes_near({symbol: size + step for symbol, size in usual.items()}):
+                yield maker.resized(sizes)
         yield maker.cases(None)[-1].inputs
 
 
@@ -50,12 +51,23 @@ def compared(region: NativeRegion, weights: Mapping[Node, Tensor]) -> Callable[.
         if max(errors) > allowed:
             nudged_weights = {node: _nudged(weights[node]) for node in region.region.weights}
             nudged = in_torch(nudged_weights)(*(_nudged(x) if isinstance(x, Tensor) else x for x in inputs))
-            for node, error, noise in zip(region.region.outputs, errors, map(_error, expected, nudged), strict=True):
+            for node, *results in zip(region.region.outputs, expected, actual or expected, nudged, strict=True):
+                error, noise = _error_and_noise(*results)
                 if error > max(allowed, _NOISE_FACTOR * noise) or error == math.inf:
                     raise Disagreement(f"'{node.name}' is off by {error:.1e}")
         return expected
 
     return run
+
+
+def _error_and_noise(expected: Tensor, actual: Tensor, nudged: Tensor) -> tuple[float, float]:
+    """If the nudge moves about as many NaNs and infinities as the engine does, only the other elements count."""
+    if expected.shape == actual.shape:
+        by_engine, by_nudge = (int((other.isfinite() != expected.isfinite()).sum()) for other in (actual, nudged))
+        if 0 < by_engine <= _NOISE_FACTOR * by_nudge:
+            is_finite = expected.isfinite() & actual.isfinite() & nudged.isfinite()
+            expected, actual, nudged = (result[is_finite] for result in (expected, actual, nudged))
+    return _error(expected, actual), _error(expected, nudged)
 
 
 def _nudged(tensor: Tensor) -> Tensor:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite
+import torch
 from llvmlite import binding as llvm
 
 from frostfold.common import cache as user_cache
+from frostfold.common.version import VERSION
 from frostfold.runtime.engine.native import language
 from frostfold.runtime.engine.native.machine import Machine
 
@@ -29,8 +31,9 @@ def _source_digest() -> str:
 
 
 def cache_key(machine: Machine, subject: str) -> str:
-    """Changes with the engine's source, the processor and LLVM."""
-    return hashlib.sha256(f"{_source_digest()} {llvmlite.__version__} {machine} {subject}".encode()).hexdigest()[:32]
+    """Changes with the engine's source, the processor, and the versions of frostfold, torch and LLVM."""
+    versions = VERSION, torch.__version__, llvmlite.__version__
+    return hashlib.sha256(f"{_source_digest()} {versions} {machine} {subject}".encode()).hexdigest()[:32]
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -62,6 +62,7 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 bench: .venv/.bench
+	rm -f build/bench/*.portable.pt2 build/bench/*.cpu.pt2
 	$(QUIET) $(BIN)/python -m benchmarks.race --save build/bench/speedups.json $(ARGS)
 	$(BIN)/python -m benchmarks.chart build/bench/speedups.json build/bench/speedups.svg
 

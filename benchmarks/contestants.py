@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import frostfold
-from sample_models import build
+from sample_models import Sample, build
 
 Run = Callable[[], Any]
 NINE = "minilm bert-base distilgpt2 t5-encoder smollm2 dinov2-small wav2vec2 resnet-50 mobilenet-v2".split()
@@ -35,12 +35,22 @@ class Flat(torch.nn.Module):
 
 
 class Entry:
-    """One model at one size. The exported and ONNX files are kept in `folder` between runs."""
+    """One model at one size. Its files are kept in `folder`, and made only if they are not there."""
 
     def __init__(self, name: str, sizes: dict[str, int], folder: Path) -> None:
-        self.sample = build(name, **sizes)
-        self.inputs = self.sample.inputs
+        self._build = partial(build, name, **sizes)
         self._stem = folder / "-".join([name, *(f"{key}{size}" for key, size in sizes.items())])
+
+    @cached_property
+    def sample(self) -> Sample:
+        return self._build()
+
+    @cached_property
+    def inputs(self) -> dict[str, torch.Tensor]:
+        path = self._stem.with_suffix(".inputs")
+        if not path.exists():
+            torch.save(self.sample.inputs, path)
+        return dict(torch.load(path))
 
     @cached_property
     def exported(self) -> Path:
@@ -62,7 +72,8 @@ class Entry:
 
     def _optimized(self, target: str) -> Path:
         path = self._stem.with_suffix(f".{target}.pt2")
-        frostfold.optimize(self.exported, path, target=target, weights="embedded", verify=False)
+        if not path.exists():
+            frostfold.optimize(self.exported, path, target=target, weights="embedded", verify=False)
         return path
 
     @cached_property

@@ -12,12 +12,13 @@ os.environ["TORCHINDUCTOR_FREEZING"] = "1"
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.contestants import LABELS, NINE, Entry, Run
+from benchmarks.contestants import LABELS, SUITES, Entry, Run
 from frostfold.api.bench import interleave
 from frostfold.verification.compare import error
 
 _WRONG = 2e-3
 PAUSE = 0.05
+LEAD = "frostfold.load over the faster peer"
 
 
 def race(model: str, contestants: list[str], folder: Path, seconds: float) -> dict[str, float]:
@@ -42,30 +43,39 @@ def race(model: str, contestants: list[str], folder: Path, seconds: float) -> di
 
 
 def row(label: str, milliseconds: str, speedups: dict[str, float], contestants: list[str]) -> str:
-    cells = (f"{speedups[name]:.2f}" if name in speedups else "n/a" for name in contestants[1:])
+    cells = [f"{speedups[name]:.2f}" if name in speedups else "n/a" for name in [*contestants[1:], LEAD]]
     return f"| {' | '.join([label, milliseconds, *cells])} |"
+
+
+def speedups_of(medians: dict[str, float]) -> dict[str, float]:
+    speedups = {name: medians["original"] / median for name, median in medians.items()}
+    if {"engine", "onnxruntime", "openvino"} <= medians.keys():
+        speedups[LEAD] = min(medians["onnxruntime"], medians["openvino"]) / medians["engine"]
+    return speedups
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
-    parser.add_argument("models", nargs="*", default=NINE, help="sample models, such as minilm or minilm,batch=8")
+    parser.add_argument("models", nargs="*", default=["main"], help=f"{', '.join(SUITES)}, or such as minilm,batch=8")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--only", nargs="+", choices=list(LABELS)[1:], default=list(LABELS)[1:])
     parser.add_argument("--seconds", type=float, default=1.5, help="for each contestant on each model")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     parser.add_argument("--save", type=Path, help="write the speed-ups as JSON, for benchmarks.chart")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(arguments.threads)
     contestants = ["original", *arguments.only]
 
-    print(f"| Model | {' | '.join(['original, ms', *(LABELS[name] for name in arguments.only)])} |")
-    print("|---" + "|--:" * len(contestants) + "|")
+    print(f"| Model | {' | '.join(['original, ms', *(LABELS[name] for name in arguments.only), LEAD])} |")
+    print("|---" + "|--:" * (len(contestants) + 1) + "|")
     results = {}
-    for model in arguments.models:
+    for model in (model for given in arguments.models for model in SUITES.get(given, [given])):
         with torch.no_grad():
             medians = race(model, contestants, arguments.folder, arguments.seconds)
-        results[model] = {name: medians["original"] / median for name, median in medians.items()}
+        results[model] = speedups_of(medians)
         print(row(model, f"{medians['original']:.1f}", results[model], contestants), flush=True)
-    complete = (name for name in contestants if all(name in speedups for speedups in results.values()))
+    complete = (name for name in [*contestants, LEAD] if all(name in speedups for speedups in results.values()))
     means = {name: statistics.geometric_mean(speedups[name] for speedups in results.values()) for name in complete}
     print(row("geometric mean", "", means, contestants))
     if arguments.save:

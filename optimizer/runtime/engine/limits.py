@@ -21,6 +21,11 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK, _LEAST_READ = 64 * 1024, 512 * MIB, 64 * MIB
 _PREFETCH_DISTANCE = 1024
 
 
+def _added(sums: list[Variable]) -> Value:
+    """A probe stores this, or LLVM would drop its work."""
+    return sum((total.value for total in sums[1:]), sums[0].value)
+
+
 def _multiply(team: Team, data: Pointer, steps: Value, _: Value) -> None:
     lanes = Lanes(machine().lanes)
     sums = [Variable((data + chain * lanes.count).load(lanes)) for chain in range(_CHAINS)]
@@ -28,8 +33,7 @@ def _multiply(team: Team, data: Pointer, steps: Value, _: Value) -> None:
     for _step in loop(0, steps):
         for total in sums:
             total.value = fma(factor, factor, total.value)
-    for total in sums:
-        (data + (team.thread + _CHAINS) * lanes.count).store(total.value + sum(each.value for each in sums), lanes)
+    (data + (team.thread + _CHAINS) * lanes.count).store(_added(sums), lanes)
 
 
 def _read(team: Team, data: Pointer, floats: Value, rounds: Value) -> None:
@@ -43,7 +47,7 @@ def _read(team: Team, data: Pointer, floats: Value, rounds: Value) -> None:
                 if position * lanes.count % line == 0:
                     (place + _PREFETCH_DISTANCE).prefetch()
                 total.value += place.load(lanes)
-    (data + first * (4 * line)).store(sum(total.value for total in sums), lanes)
+    (data + first * (4 * line)).store(_added(sums), lanes)
 
 
 def _emit(probe: Callable[..., None], row: Value, context: Value, thread: Value, threads: Value) -> None:

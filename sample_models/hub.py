@@ -51,6 +51,14 @@ def seeded_vision(kind: str, config_kind: str, *, batch: int = 1, **config: Any)
     return Sample(model, {"pixel_values": torch.randn(batch, 3, 224, 224)})
 
 
+def efficientnet(batch: int = 1) -> Sample:
+    """B0. Its own pooling has a window larger than the image, which OpenVINO refuses."""
+    config: Any = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
+    sample = seeded_vision("EfficientNetForImageClassification", "EfficientNetConfig", batch=batch, **config)
+    sample.module.set_submodule("efficientnet.pooler", nn.AdaptiveAvgPool2d(1))
+    return sample
+
+
 def minilm_dynamic(batch: int = 2, length: int = 32) -> Sample:
     example = tokens(2, 32)
     sizes = {0: Dim("batch", max=64), 1: Dim("length", max=512)}
@@ -147,15 +155,7 @@ HUB: dict[str, Builder] = {
     "convnext": partial(seeded_vision, "ConvNextForImageClassification", "ConvNextConfig", layer_scale_init_value=0.1),
     "regnet": partial(seeded_vision, "RegNetForImageClassification", "RegNetConfig"),
     "swin": partial(seeded_vision, "SwinForImageClassification", "SwinConfig"),
-    "efficientnet": partial(
-        seeded_vision,
-        "EfficientNetForImageClassification",
-        "EfficientNetConfig",
-        width_coefficient=1.0,
-        depth_coefficient=1.0,
-        hidden_dim=1280,
-        image_size=224,
-    ),
+    "efficientnet": efficientnet,
     "segformer": partial(seeded_vision, "SegformerForSemanticSegmentation", "SegformerConfig", num_labels=150),
     "mobilevit": partial(seeded_vision, "MobileViTForImageClassification", "MobileViTConfig"),
     "detr": detr,

@@ -45,7 +45,7 @@ def test_linear(chance):
 
 
 def test_linear_with_dynamic_rows(chance):
-    layer = nn.Linear(size(chance, 400), size(chance, 400))
+    layer = nn.Linear(size(chance, 400), 8 + size(chance, 400))  # a lone output could cancel to nearly nothing
     x, dynamic = randn(2, 3, layer.in_features), [{0: Dim("batch"), 1: Dim("length")}]
     engine = agrees(chance, Model(lambda m, x: m.layer(x).relu(), layer=layer), x, dynamic=dynamic, kernel="product")
     for sizes in ((1, 1), (1, 7), (3, 100), (size(chance), size(chance, 9))):
@@ -107,6 +107,12 @@ def test_transposed_convolution(chance, dims):
     layer = getattr(nn, f"ConvTranspose{dims}d")(*channels, kernel, stride, padding, extra, groups)
     x = randn(size(chance, 3), channels[0], *(2 + size(chance, 12 // dims) for _ in range(dims)))
     agrees(chance, Model(lambda m, x: m.layer(x), layer=layer), x, kernel="product")
+
+
+def test_a_window_far_larger_than_its_image_is_not_padded_to(chance):
+    x = randn(2, size(chance), 7, 5)
+    engine = agrees(chance, Model(lambda m, x: F.avg_pool2d(x, 1280, ceil_mode=True)), x, kernel="reduction")
+    assert engine.kernels == {"reduction": 1}
 
 
 def test_a_skip_connection_is_joined_and_padded_without_a_copy(chance):

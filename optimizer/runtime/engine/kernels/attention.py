@@ -5,14 +5,13 @@ softmax needs no sum across lanes.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 from frostfold.runtime.engine.kernels.functions import exp_of_negative
 from frostfold.runtime.engine.kernels.kernel import Kernel
-from frostfold.runtime.engine.kernels.tile import ROWS, multiply
+from frostfold.runtime.engine.kernels.tile import ROWS, Tile, most_vectors
 from frostfold.runtime.engine.native.language import (
-    INT,
     INT32,
     Lanes,
     Operand,
@@ -20,6 +19,7 @@ from frostfold.runtime.engine.native.language import (
     Value,
     Variable,
     across_lanes,
+    cases,
     ceil_div,
     constant,
     fma,
@@ -58,8 +58,6 @@ class Attention(Kernel):
     mask: View | None
     scale: Literal
     is_causal: bool
-    #: For each count of vectors of queries, from one up: the tile for the scores, and the tile for the result.
-    tiles: tuple[tuple[Any, Any], ...]
     label = "attention"
 
     @property
@@ -75,32 +73,49 @@ class Attention(Kernel):
         *head_sizes, length, _ = self.output.sizes
         lanes = machine().lanes
         query_vectors = ceil_div(length, lanes)
-        groups = ceil_div(query_vectors, len(self.tiles))
+        groups = ceil_div(query_vectors, most_vectors(machine()))
+        counts: Collection[int] = range(1, most_vectors(machine()) + 1)
+        if isinstance(length, int):
+            counts = {query_vectors // groups, ceil_div(query_vectors, groups)}
+        scratch = _Scratch.for_queries(max(counts) * lanes, self.keys.sizes[-1], self.values.sizes[-1])
         for unit in loop(*team.share(math.prod(head_sizes) * groups)):
             group = unit % groups
             if self.is_causal:  # early and late queries take turns, or one thread would get all the long rows
                 group = select((group % 2).equals(0), group // 2, groups - 1 - group // 2)
             first, end = group * query_vectors // groups, (group + 1) * query_vectors // groups
-            _Block(self, unravel(unit // groups, head_sizes), first * lanes, end - first).emit(team)
+            for count in cases(end - first, sorted(counts)):
+                _Block(self, unravel(unit // groups, head_sizes), first * lanes, Tile(count), scratch).emit(team)
+
+
+@dataclass(frozen=True)
+class _Scratch:
+    """Arrays of [row, query] on the thread's stack."""
+
+    queries: Pointer
+    scores: Pointer
+    results: Pointer
+
+    @classmethod
+    def for_queries(cls, count: int, depth: int, features: int) -> "_Scratch":
+        return cls(on_stack(depth * count), on_stack(_KEYS_PER_BLOCK * count), on_stack(features * count))
 
 
 class _Block:
-    """The work for some vectors of queries of one head. Its scratch arrays are [row, query]."""
+    """The work for as many queries of one head as the tile has columns."""
 
-    def __init__(self, kernel: Attention, head: list[Operand], first_query: Value, vector_count: Value) -> None:
-        self._kernel, self._head, self._first_query = kernel, head, first_query
+    def __init__(
+        self, kernel: Attention, head: list[Operand], first_query: Value, tile: Tile, scratch: _Scratch
+    ) -> None:
+        self._kernel, self._head, self._first_query, self._tile = kernel, head, first_query, tile
         self._lanes = Lanes(machine().lanes)
-        self._width = vector_count * self._lanes.count
+        self._width = tile.vectors * self._lanes.count
+        self._columns = range(0, self._width, self._lanes.count)
         self._present = smaller(kernel.output.sizes[-2] - first_query, self._width)
-        widest = len(kernel.tiles) * self._lanes.count
-        depth, self._features = kernel.keys.sizes[-1], kernel.values.sizes[-1]
-        self._queries, self._results = on_stack(depth * widest), on_stack(self._features * widest)
-        self._scores = on_stack(_KEYS_PER_BLOCK * widest)
-        self._peaks, self._totals = on_stack(widest), on_stack(widest)
-        self._score_tile, self._result_tile = kernel.tiles[0]
-        for count, (for_scores, for_results) in enumerate(kernel.tiles[1:], 2):
-            self._score_tile = select(vector_count.equals(count), for_scores, self._score_tile)
-            self._result_tile = select(vector_count.equals(count), for_results, self._result_tile)
+        self._features = kernel.values.sizes[-1]
+        self._queries, self._scores, self._results = scratch.queries, scratch.scores, scratch.results
+        #: For each vector of queries: the highest score so far, and the sum of the weights relative to it.
+        self._peaks = [Variable(constant(-math.inf, self._lanes.count)) for _ in self._columns]
+        self._totals = on_stack(self._width)
 
     def emit(self, team: Team) -> None:
         kernel = self._kernel
@@ -110,10 +125,9 @@ class _Block:
             key_count = smaller(self._first_query + self._present, key_count)
         for first_key in loop(0, key_count, _KEYS_PER_BLOCK):
             count = smaller(key_count - first_key, _KEYS_PER_BLOCK)
+            old_peaks = [peak.value for peak in self._peaks]
             self._score(first_key, count)
-            for column in loop(0, self._width, self._lanes.count):
-                self._softmax(first_key, count, column)
-            self._add_values(first_key, count)
+            self._add_values(first_key, count, self._softmax(count, old_peaks))
         self._store(team)
 
     def _load_queries(self) -> None:
@@ -121,10 +135,10 @@ class _Block:
         kernel, count = self._kernel, self._lanes.count
         depth, square = kernel.keys.sizes[-1], on_stack(count * count)
         for column in loop(0, self._width, count):
-            (self._peaks + column).store(constant(-math.inf, count), self._lanes)
             (self._totals + column).store(constant(0.0, count), self._lanes)
-            for feature in loop(0, depth, count):
-                present = Lanes.first(depth - feature, count)
+            for feature in loop(0, self._features):
+                (self._results + feature * self._width + column).store(constant(0.0, count), self._lanes)
+            for feature, present in vectors(depth, count):
                 for lane in loop(0, count):
                     query = self._first_query + smaller(column + lane, self._present - 1)
                     row = kernel.queries.at(*self._head, query, feature).load(present)
@@ -135,72 +149,56 @@ class _Block:
                     place.store((square + row * count).load(self._lanes), self._lanes)
 
     def _score(self, first_key: Operand, count: Operand) -> None:
-        keys, offsets = self._kernel.keys, on_stack(ROWS, INT)
-        for row in range(ROWS):
-            offsets[row] = row * keys.strides[-2]
-        for key in loop(0, count, ROWS):
-            multiply(
-                self._score_tile,
-                self._scores + key * self._width,
-                rows=smaller(count - key, ROWS),
-                source=keys.at(*self._head, first_key + key),
-                offsets=offsets,
-                steps=keys.sizes[-1],
-                panel=self._queries,
-                panel_stride=self._width,
-            )
+        """Also raises the peaks. A ragged tile repeats its last key."""
+        keys = self._kernel.keys
+        for start in loop(0, count, ROWS):
+            positions = [first_key + smaller(start + row, count - 1) for row in range(ROWS)]
+            sums, rows = self._tile.zeros(ROWS), [keys.at(*self._head, key) for key in positions]
+            self._tile.add_products(sums, rows, Variable(self._queries.address()), self._width, keys.sizes[-1])
+            for row, key in enumerate(positions):
+                for column, total, peak in zip(self._columns, sums[row], self._peaks, strict=True):
+                    score = self._masked(total.value * self._kernel.scale.number, key, column)
+                    (self._scores + (start + row) * self._width + column).store(score, self._lanes)
+                    peak.value = larger(peak.value, score)
 
-    def _softmax(self, first_key: Operand, count: Operand, column: Operand) -> None:
-        """Turns a block's scores into weights relative to the peak so far, and brings earlier sums to that peak."""
-        kernel, lanes = self._kernel, self._lanes
-        first_query, present = self._first_query + column, Lanes.first(self._present - column, lanes.count)
-        old_peak = (self._peaks + column).load(lanes)
-        peak = Variable(old_peak)
+    def _masked(self, score: Value, key: Operand, column: int) -> Value:
+        kernel, lanes, first_query = self._kernel, self._lanes.count, self._first_query + column
+        if kernel.mask is not None:
+            present = Lanes.first(self._present - column, lanes)
+            score += kernel.mask.at(*self._head, key, first_query).load(present, kernel.mask.strides[-1])
+        if kernel.is_causal:
+            is_future = lane_numbers(lanes) < (key - first_query).cast("trunc", INT32)
+            score += select(is_future, -math.inf, 0.0)
+        return score
+
+    def _softmax(self, count: Operand, old_peaks: list[Value]) -> list[Value]:
+        """Turns a block's scores into weights relative to the peaks. Returns what brings earlier sums to those."""
+        lanes = self._lanes
+        shifts = [select(peak.value.equals(-math.inf), 0.0, peak.value) for peak in self._peaks]
+        totals = [Variable(constant(0.0, lanes.count)) for _ in self._columns]
         for key in loop(0, count):
-            place = self._scores + key * self._width + column
-            score = place.load(lanes) * kernel.scale.number
-            if kernel.mask is not None:
-                score += kernel.mask.at(*self._head, first_key + key, first_query).load(
-                    present, kernel.mask.strides[-1]
-                )
-            if kernel.is_causal:
-                is_future = lane_numbers(lanes.count) < (first_key + key - first_query).cast("trunc", INT32)
-                score += select(is_future, -math.inf, 0.0)
-            place.store(score, lanes)
-            peak.value = larger(peak.value, score)
-        (self._peaks + column).store(peak.value, lanes)
-        shift = select(peak.value.equals(-math.inf), 0.0, peak.value)
+            for column, shift, total in zip(self._columns, shifts, totals, strict=True):
+                place = self._scores + key * self._width + column
+                weight = exp_of_negative(place.load(lanes) - shift)
+                place.store(weight, lanes)
+                total.value += weight
+        decays = [exp_of_negative(old - shift) for old, shift in zip(old_peaks, shifts, strict=True)]
+        for column, decay, total in zip(self._columns, decays, totals, strict=True):
+            (self._totals + column).store(fma((self._totals + column).load(lanes), decay, total.value), lanes)
+        return decays
 
-        total = Variable(constant(0.0, lanes.count))
-        for key in loop(0, count):
-            place = self._scores + key * self._width + column
-            weight = exp_of_negative(place.load(lanes) - shift)
-            place.store(weight, lanes)
-            total.value += weight
-        decay = exp_of_negative(old_peak - shift)
-        (self._totals + column).store(fma((self._totals + column).load(lanes), decay, total.value), lanes)
-        with when(first_key > 0):
-            for feature in loop(0, self._features):
-                place = self._results + feature * self._width + column
-                place.store(place.load(lanes) * decay, lanes)
-
-    def _add_values(self, first_key: Operand, count: Operand) -> None:
-        values, offsets = self._kernel.values, on_stack(ROWS, INT)
-        for row in range(ROWS):
-            offsets[row] = row
-        for feature in loop(0, self._features, ROWS):
-            multiply(
-                self._result_tile,
-                self._results + feature * self._width,
-                rows=smaller(self._features - feature, ROWS),
-                source=values.at(*self._head, first_key, feature),
-                offsets=offsets,
-                steps=count,
-                step_stride=values.strides[-2],
-                panel=self._scores,
-                panel_stride=self._width,
-                accumulates=first_key,
-            )
+    def _add_values(self, first_key: Operand, count: Operand, decays: list[Value]) -> None:
+        values, lanes = self._kernel.values, self._lanes
+        whole, rest = divmod(self._features, ROWS)
+        for start, stop, height in ((0, whole * ROWS, ROWS), (whole * ROWS, self._features, rest)):
+            for feature in loop(start, stop, max(height, 1)):
+                rows = [values.at(*self._head, first_key, feature + row) for row in range(height)]
+                sums, weights = self._tile.zeros(height), Variable(self._scores.address())
+                self._tile.add_products(sums, rows, weights, self._width, count, values.strides[-2])
+                for row, totals in enumerate(sums):
+                    for column, total, decay in zip(self._columns, totals, decays, strict=True):
+                        place = self._results + (feature + row) * self._width + column
+                        place.store(fma(place.load(lanes), decay, total.value), lanes)
 
     def _store(self, team: Team) -> None:
         lanes = self._lanes

@@ -1,6 +1,6 @@
 """The table of elementwise functions, on vectors of fp32. Each treats NaNs and infinities as torch does.
 
-The polynomials are least-squares fits at Chebyshev nodes, good to about one rounding error of fp32.
+The polynomials are weighted fits at Chebyshev nodes, good to about one rounding error of fp32.
 """
 
 import math
@@ -26,8 +26,13 @@ _ROUNDER = 1.5 * 2**23
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LOG2_E = 1 / math.log(2)
 # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
 _EXP = (0.00139336435, 0.00836317557, 0.041666465, 0.16666577, 0.5)
+# (2^r - 1) / r for |r| <= 1/2
+_EXP2 = (0.00132647239, 0.00967151287, 0.0555073375, 0.240222421, 0.693146978)
+# log2(erfc(x / sqrt 2)) / x for x up to 6. Times x, it then stays between -28 and -127 until 12.
+_LOG2_TAIL = (1.93889438e-06, 8.06712384e-06, -0.000644602491, 0.00777388857, -0.053016307, -0.459030344, -1.1511258)
 # log(erfc(z)) / z for z up to 4.2. Beyond, it keeps falling.
 _LOG_ERFC = (
     *(-2.82422833e-05, 0.000284751052, -0.00096150037, -0.000641574089),
@@ -48,7 +53,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """n and m for which exp(x) = 2^n (1 + m)."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    shifted = fma(x, _LOG2_E, _ROUNDER)
     whole = shifted - _ROUNDER
     rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
     exponent = (shifted.cast("bitcast", INT32) << 10) >> 10
@@ -65,11 +70,20 @@ def exp(x: Value) -> Value:
     return (excess + 1.0) * _power_of_two(half) * _power_of_two(exponent - half)
 
 
+def _exp2(x: Value) -> Value:
+    """For x from -127, which gives zero, up to zero. Faster than `exp`, but without denormals."""
+    shifted = x + (_ROUNDER + 127)
+    rest = x - (shifted - (_ROUNDER + 127))
+    return fma(_polynomial(rest, _EXP2), rest, 1.0) * (shifted.cast("bitcast", INT32) << 23).cast("bitcast", FLOAT)
+
+
 def exp_of_negative(x: Value) -> Value:
-    """For x <= 0. Faster than `exp`, and zero where that would be denormal."""
-    exponent, excess = _exp_parts(larger(x, -88.0))
-    scale = _power_of_two(exponent)
-    return fma(excess, scale, scale)
+    return _exp2(larger(x * _LOG2_E, -127.0))
+
+
+def _one_plus_exp(x: Value) -> Value:
+    exponent, excess = _exp_parts(_clamp(x, -88.0, 89.0))
+    return fma(excess + 1.0, _power_of_two(exponent), 1.0)
 
 
 def expm1(x: Value) -> Operand:
@@ -95,7 +109,7 @@ def log1p(x: Value) -> Operand:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1.0 / (exp(-x) + 1.0)
+    return 1.0 / _one_plus_exp(-x)
 
 
 def tanh(x: Value) -> Value:
@@ -103,24 +117,22 @@ def tanh(x: Value) -> Value:
     return math_function("copysign", excess / (excess + 2.0), x)
 
 
-def _erfc_of_positive(z: Value) -> Value:
-    return exp_of_negative(z * _polynomial(z, _LOG_ERFC))
-
-
 def erf(x: Value) -> Operand:
-    far = math_function("copysign", 1.0 - _erfc_of_positive(abs(x)), x)
+    far = math_function("copysign", 1.0 - exp_of_negative(abs(x) * _polynomial(abs(x), _LOG_ERFC)), x)
     return select(abs(x) < 1.0, x * _polynomial(x * x, _ERF), far)
 
 
 def gelu(x: Value) -> Operand:
-    tail = _erfc_of_positive(abs(x) * math.sqrt(0.5)) * 0.5
-    return x * select(x < 0.0, tail, 1.0 - tail)
+    """ReLU, less |x| times the normal distribution's tail. Minus infinity gives a NaN, as in torch."""
+    size = smaller(abs(x), 12.0)
+    tail = _exp2(fma(_polynomial(size, _LOG2_TAIL), size, -1.0))
+    return fma(-size, tail, select(x < 0.0, x * 0.0, x))
 
 
 def gelu_tanh(x: Value) -> Value:
     """(1 + tanh(u)) / 2 = sigmoid(2u)"""
     scale = -2 * math.sqrt(2 / math.pi)
-    return x / (exp(x * fma(x * x, 0.044715 * scale, scale)) + 1.0)
+    return x / _one_plus_exp(x * fma(x * x, 0.044715 * scale, scale))
 
 
 def _clamp(x: Value, low: Operand, high: Operand) -> Operand:
@@ -181,7 +193,7 @@ FUNCTIONS: dict[str, Callable[..., Operand]] = {
     "relu6": lambda x: _clamp(x, 0.0, 6.0),
     "gelu": gelu,
     "gelu_tanh": gelu_tanh,
-    "silu": lambda x: x / (exp(-x) + 1.0),
+    "silu": lambda x: x / _one_plus_exp(-x),
     "mish": lambda x: x * tanh(log1p(exp(x))),
     "hardsigmoid": lambda x: _clamp(x + 3.0, 0.0, 6.0) / 6.0,
     "hardswish": lambda x: x * _clamp(x + 3.0, 0.0, 6.0) / 6.0,

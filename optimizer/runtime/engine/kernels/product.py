@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from frostfold.runtime.engine.kernels.kernel import Kernel
-from frostfold.runtime.engine.kernels.tile import ROWS, multiply, prefetch_stride, steps_per_load
+from frostfold.runtime.engine.kernels.tile import (
+    ROWS,
+    multiply,
+    prefetch_stride,
+    rows_of_tile,
+    steps_per_load,
+)
 from frostfold.runtime.engine.native.language import (
     INT,
     INT8,
@@ -29,9 +35,9 @@ from frostfold.runtime.engine.plan.sizes import Size
 from frostfold.runtime.engine.plan.views import Constant, View, merging
 
 # The steps of the sum that all rows take before any takes the next, while that stretch of the panel is in cache.
-STRETCH = 256
+STRETCH = 768
 # The most tiles of rows that go through one panel before the next panel is begun.
-_MOST_TILES = 44
+_MOST_TILES = 22
 # Weights of this many bytes stay in cache, so a few rows at a time go through all panels and stay in cache as well.
 _RESIDENT_BYTES, _TILES_IF_RESIDENT = 256 * 1024, 4
 
@@ -125,8 +131,7 @@ class Product(Kernel):
             loads = runs * steps // together
             following = (weights + loads * self.panels.strides[-2]).to(INT8)
             for tile in loop(0, tiles):
-                first_row = (first_tile + tile) * ROWS
-                rows = smaller(math.prod(row_sizes) - first_row, ROWS)
+                first_row, rows = rows_of_tile(first_tile + tile, math.prod(row_sizes))
                 for row in range(ROWS):
                     position = unravel(first_row + row, row_sizes)
                     offsets[row] = sum(each * stride for each, stride in zip(position, row_strides, strict=True))

@@ -21,10 +21,13 @@ from frostfold.runtime.engine.native.language import (
     blocks,
     call,
     cases,
+    ceil_div,
     constant,
     fma,
     loop,
     machine,
+    select,
+    smaller,
     when,
 )
 from frostfold.runtime.engine.native.machine import Machine
@@ -42,6 +45,15 @@ def most_vectors(target: Machine) -> int:
     return (target.registers - 1) // (ROWS + 1)
 
 
+def rows_of_tile(tile: Operand, rows: Operand) -> tuple[Operand, Operand]:
+    """Its first row and their number. Tiles share the rows evenly, since one of a row or two would wait on its sums."""
+    tiles = ceil_div(rows, ROWS)
+    spare = tiles * ROWS - rows
+    height = ROWS - spare // tiles
+    is_short = tile < spare % tiles
+    return tile * height - smaller(tile, spare % tiles), select(is_short, height - 1, height)
+
+
 def steps_per_load(dtype: torch.dtype) -> int:
     """A panel of bf16 holds two steps in each 32-bit lane, since a shift or a mask then widens either."""
     return 2 if dtype == torch.bfloat16 else 1
@@ -49,19 +61,16 @@ def steps_per_load(dtype: torch.dtype) -> int:
 
 @dataclass(frozen=True)
 class Tile:
-    """A function of its own, which kernels call through `multiply`. While they are emitted, it is an address."""
+    """A kernel either emits it in place, or holds it in a field and calls it through `multiply`, by its address."""
 
     vectors: int
     dtype: torch.dtype = torch.float32
-    #: Whether the elements of a row lie next to each other.
-    has_dense_rows: bool = True
-    PARAMETERS = 13
+    PARAMETERS = 12
 
     def emit(self, *arguments: Value) -> None:
-        row_count, source, offsets, step_stride, steps, runs, run_stride, *rest = arguments
+        row_count, source, offsets, steps, runs, run_stride, *rest = arguments
         panel, panel_stride, sums, accumulates, ahead, ahead_stride = rest
         lanes = Lanes(machine().lanes)
-        stride = 1 if self.has_dense_rows else step_stride
         lines = self.vectors * lanes.count * steps_per_load(self.dtype) * self.dtype.itemsize // CACHE_LINE
         upcoming = Variable(ahead)
 
@@ -74,7 +83,7 @@ class Tile:
             rows = [Pointer.at(source) + Pointer.at(offsets, INT)[row] for row in range(count)]
             totals, weights = self.zeros(count), Variable(panel)
             for run in loop(0, runs):
-                self.add_products(totals, rows, weights, panel_stride, steps, stride, run * run_stride, prefetch)
+                self.add_products(totals, rows, weights, panel_stride, steps, 1, run * run_stride, prefetch)
             places = [(Pointer.at(sums) + at * lanes.count, total) for at, total in enumerate(chain(*totals))]
             with when(accumulates > 0):
                 for place, total in places:
@@ -98,7 +107,7 @@ class Tile:
     ) -> None:
         """The inner loop of every product. `weights` holds the panel's address, and ends up past these steps."""
         lanes, together = Lanes(machine().lanes), steps_per_load(self.dtype)
-        for first, length in blocks(steps // together, _UNROLL if len(rows) == ROWS else 1):
+        for first, length in blocks(steps // together, _UNROLL if len(rows) >= ROWS - 1 else 1):
             for load in (first + offset for offset in range(length)):
                 before_each_load()
                 for part in range(together):
@@ -129,19 +138,18 @@ def multiply(
     steps: Operand,
     panel: Pointer,
     panel_stride: Operand,
-    step_stride: Operand = 1,
     runs: Operand = 1,
     run_stride: Operand = 0,
     accumulates: Operand = 0,
     ahead: Pointer | None = None,
     ahead_stride: Operand = 0,
 ) -> None:
-    """sums[r] (+)= source[offsets[r] + u run_stride + s step_stride] panel[u, s], over all runs u and steps s.
+    """sums[r] (+)= source[offsets[r] + u run_stride + s] panel[u, s], over all runs u and steps s.
 
     There are up to `ROWS` rows. The panel's rows are `panel_stride` elements apart, and those of `sums` are dense.
     Meanwhile the tile prefetches from `ahead` on, `ahead_stride` bytes for every two lines of the panel that it reads.
     """
-    layout = (step_stride, steps, runs, run_stride, panel, panel_stride)
+    layout = (steps, runs, run_stride, panel, panel_stride)
     call(tile, rows, source, offsets, *layout, sums, accumulates, ahead or panel, ahead_stride)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from frostfold.runtime.engine.kernels.kernel import Kernel
 from frostfold.runtime.engine.kernels.product import finish_row
-from frostfold.runtime.engine.kernels.tile import ROWS, multiply, prefetch_stride
+from frostfold.runtime.engine.kernels.tile import ROWS, multiply, prefetch_stride, rows_of_tile
 from frostfold.runtime.engine.native.language import (
     INT,
     INT8,
@@ -53,6 +53,8 @@ FILTER_TRANSFORMS = {
 }
 # No pixel of a patch may be larger than this many times the largest in any one output's window.
 _MOST_UNEVEN = 64.0
+# With fewer patches for each thread, reading all weights in each would cost more than sharing the patches does.
+_FEWEST_ALONE = 18
 # Below this, and with moderate weights, the transforms cannot overflow.
 _LARGEST = 1e22
 
@@ -85,7 +87,8 @@ def _from_domain(m: Sequence[Value]) -> list[Value]:
 class Winograd(Kernel):
     """Images are [batch, height, width, channel], and `source` is padded to whole patches.
 
-    The threads take a block of patches through the three stages together, so that the block stays in cache.
+    A block of patches goes through all three stages while it is in cache. With enough patches, each thread has blocks
+    of its own. Otherwise the threads share each block, and each reads only a part of the weights.
     """
 
     source: View
@@ -94,10 +97,12 @@ class Winograd(Kernel):
     #: [point, panel, channel, column], and the same for the filter as it is: [panel, tap and channel, column].
     panels: View
     direct_panels: View
-    #: The workspace for a block: [patch, point, channel] and [point, panel, patch, column].
+    #: The workspace, with a slot for each patch: [patch, point, channel] and [point, panel, patch, column].
     inputs: View
     sums: View
     tile: Any
+    #: The most patches that one thread keeps in cache.
+    block: int
     label = "winograd"
 
     @property
@@ -131,19 +136,26 @@ class Winograd(Kernel):
         return image, y * self._side, x * self._side
 
     def emit(self, team: Team) -> None:
-        patches, block = math.prod(self._grid), self.inputs.sizes[0]
-        for first in loop(0, patches, block):
-            count = smaller(patches - first, block)
-            for patch in loop(*team.share(count)):
-                self._emit_input(patch, self._corner(first + patch))
-            team.barrier()
-            self._emit_products(team, count)
-            team.barrier()
-            for patch in loop(*team.share(count)):
+        patches, slots = math.prod(self._grid), self.inputs.sizes[0]
+        is_alone = team.threads * _FEWEST_ALONE <= patches
+        crew = Team(team.context, select(is_alone, 0, team.thread), select(is_alone, 1, team.threads))
+        own_first, own_end = team.share(slots)
+        first_slot, end_slot = select(is_alone, own_first, 0), select(is_alone, own_end, slots)
+        start, end = first_slot * patches // slots, end_slot * patches // slots
+        most = larger(smaller(end_slot - first_slot, self.block * crew.threads), 1)
+        block = ceil_div(end - start, larger(ceil_div(end - start, most), 1))
+        for first in loop(start, end, block):
+            count = smaller(end - first, block)
+            for patch in loop(*crew.share(count)):
+                self._emit_input(first_slot + patch, self._corner(first + patch))
+            crew.barrier()
+            self._emit_products(crew, first_slot, count)
+            crew.barrier()
+            for patch in loop(*crew.share(count)):
                 corner = self._corner(first + patch)
                 is_even = self._is_even(corner)
                 for panel in loop(0, self.panels.sizes[1]):
-                    self._emit_output(team, patch, corner, panel, is_even)
+                    self._emit_output(team, first_slot + patch, corner, panel, is_even)
 
     def _emit_input(self, patch: Operand, corner: tuple[Operand, ...]) -> None:
         image, top, left = corner
@@ -159,7 +171,7 @@ class Winograd(Kernel):
                 for y, value in enumerate(_to_domain(column)):
                     self.inputs.at(patch, y * span + x, channel).store(value, lanes)
 
-    def _emit_products(self, team: Team, count: Operand) -> None:
+    def _emit_products(self, team: Team, first_slot: Operand, count: Operand) -> None:
         points, panels, channels, width = self.panels.sizes
         offsets, tiles = on_stack(ROWS, INT), ceil_div(count, ROWS)
         for row in range(ROWS):
@@ -169,11 +181,12 @@ class Winograd(Kernel):
             weights = self.panels.at(point, panel)
             following = (weights + channels * width).to(INT8)
             for tile in loop(0, tiles):
+                first, rows = rows_of_tile(tile, count)
                 multiply(
                     self.tile,
-                    self.sums.at(point, panel, tile * ROWS),
-                    rows=smaller(count - tile * ROWS, ROWS),
-                    source=self.inputs.at(tile * ROWS, point),
+                    self.sums.at(point, panel, first_slot + first),
+                    rows=rows,
+                    source=self.inputs.at(first_slot + first, point),
                     offsets=offsets,
                     steps=channels,
                     panel=weights,

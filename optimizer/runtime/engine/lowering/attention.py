@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from frostfold.runtime.engine.kernels.attention import Attention
-from frostfold.runtime.engine.kernels.tile import Tile, most_vectors
 from frostfold.runtime.engine.lowering.builder import Builder, lowers
 from frostfold.runtime.engine.plan.expressions import Computed, Literal, apply
 from frostfold.runtime.engine.plan.sizes import is_static
@@ -48,10 +47,8 @@ def attention(b: Builder, queries: View, keys: View, values: View, mask: View | 
     else:
         keys, values = keys.insert(-3, group), values.insert(-3, group)
 
-    counts = range(1, most_vectors(b.machine) + 1)
-    tiles = tuple((Tile(count), Tile(count, has_dense_rows=False)) for count in counts)
     factor = Literal.of(1 / math.sqrt(depth) if scale is None else scale)
-    b.add(Attention(output, Computed(), queries, keys, values, mask, factor, is_causal, tiles))
+    b.add(Attention(output, Computed(), queries, keys, values, mask, factor, is_causal))
     return result
 
 

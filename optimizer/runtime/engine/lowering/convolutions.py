@@ -10,7 +10,7 @@ from torch import Tensor
 
 from frostfold.runtime.engine.kernels.depthwise import Depthwise
 from frostfold.runtime.engine.kernels.reductions import Reduce
-from frostfold.runtime.engine.kernels.tile import ROWS
+from frostfold.runtime.engine.kernels.tile import CACHE_LINE, ROWS
 from frostfold.runtime.engine.kernels.winograd import FILTER_TRANSFORMS, Winograd
 from frostfold.runtime.engine.lowering import weights
 from frostfold.runtime.engine.lowering.builder import Builder, lowers, per_dimension
@@ -27,7 +27,9 @@ _FEWEST_IN_A_GROUP = 4
 # of transforming one channel at one point of a patch.
 _WEIGHT_COST, _TRANSFORM_COST = 14, 24
 # A block of Winograd patches and their sums should fit in this many floats.
-_BLOCK_FLOATS = 160 * 1024
+_BLOCK_FLOATS, _FEWEST_TILES = 64 * 1024, 2
+# The workspace has room for a whole block for each of this many threads.
+_MOST_BLOCKS = 8
 
 
 def _padded_image(b: Builder, x: View, margins: Margins) -> View:
@@ -170,24 +172,19 @@ def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View
     panels = b.shared.constants[key]
     _require_moderate(b, weight)
 
-    block = _patches_per_block(output, side, points * (inputs + panel_count * width), weight)
+    # Each block reads all weights, so large weights call for large blocks.
+    fitting = max(_BLOCK_FLOATS, 2 * weight.count) // (points * (inputs + panel_count * width))
+    block = max(fitting // ROWS, _FEWEST_TILES) * ROWS
+    slots = block * _MOST_BLOCKS
+    if is_static(*output.sizes):
+        slots = min(slots, output.sizes[0] * math.prod(math.ceil(size / side) for size in output.sizes[1:3]))
     # The spare line keeps the rows of a tile, and the points of a patch, out of each other's sets in the cache.
-    spare = b.machine.lanes
-    patches = b.temporary((block, points * inputs + spare), torch.float32).unflatten(1, points, inputs)
-    sums = b.temporary((points, panel_count * block * width + spare), torch.float32)
-    sums = sums.unflatten(1, panel_count, block * width).unflatten(2, block, width)
+    spare = CACHE_LINE // 4
+    patches = b.temporary((slots, points * inputs + spare), torch.float32).unflatten(1, points, inputs)
+    sums = b.temporary((points, panel_count * (slots * width + spare) + spare), torch.float32)
+    sums = sums.unflatten(1, panel_count, slots * width + spare).unflatten(2, slots, width)
     epilogue = with_bias(b, bias, output.sizes)
-    b.add(Winograd(output, epilogue, image, magnitudes, panels, direct, patches, sums, tile))
-
-
-def _patches_per_block(output: View, side: int, floats_per_patch: int, weight: View) -> int:
-    """Each block reads all weights, so large weights call for large blocks."""
-    fitting = max(_BLOCK_FLOATS, 4 * weight.count) // floats_per_patch
-    most = max(fitting // ROWS, 4) * ROWS
-    if not is_static(*output.sizes):
-        return int(most)
-    patches = output.sizes[0] * math.ceil(output.sizes[1] / side) * math.ceil(output.sizes[2] / side)
-    return int(round_up(math.ceil(patches / math.ceil(patches / most)), ROWS))
+    b.add(Winograd(output, epilogue, image, magnitudes, panels, direct, patches, sums, tile, block))
 
 
 @lowers("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")

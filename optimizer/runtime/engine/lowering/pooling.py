@@ -33,7 +33,7 @@ def _pool(b: Builder, taps: View, name: str, result: Expression) -> View:
 
 def _sliding(b: Builder, x: View, kernel: list[int], geometry: Sequence[list[int]], ceil: bool, fill: float) -> View:
     stride, padding, dilation = geometry
-    counts, margins = [], []
+    extents, margins, counts = [], [], []
     for size, extent, step, margin, gap in zip(x.sizes[2:], kernel, stride, padding, dilation, strict=True):
         b.require(min(extent, step, gap) > 0 and 0 <= 2 * margin <= extent, "its geometry is invalid")
         reach = gap * (extent - 1) + 1
@@ -41,12 +41,16 @@ def _sliding(b: Builder, x: View, kernel: list[int], geometry: Sequence[list[int
         if ceil:  # the last window must start inside the image
             b.require(is_static(size), "it rounds a dynamic size up")
             count = min(count, (size + margin - 1) // step + 1)
+            if count == 1:  # a lone window may be far larger than the image
+                extent = min(extent, (size + margin - 1) // gap + 1)
+                reach = gap * (extent - 1) + 1
+        extents.append(extent)
         counts.append(count)
         margins.append((margin, greatest((count - 1) * step + reach - size - margin, 0) if ceil else margin))
     b.require_sizes(counts, b.sizes[2:])
     if any(margin != (0, 0) for margin in margins):
         x = b.pad(x, [(0, 0), (0, 0), *margins], fill, x.dtype, x.memory_order)
-    return windows(x.move(1, -1), b.sizes[2:], kernel, stride, dilation)
+    return windows(x.move(1, -1), b.sizes[2:], extents, stride, dilation)
 
 
 @lowers("max_pool1d max_pool2d max_pool3d")

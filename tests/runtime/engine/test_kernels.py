@@ -115,6 +115,14 @@ def test_a_window_far_larger_than_its_image_is_not_padded_to(chance):
     assert engine.kernels == {"reduction": 1}
 
 
+def test_grouped_winograd(chance):
+    groups = chance.randint(2, 3)
+    layer = nn.Conv2d(groups * chance.randint(40, 70), groups * 64, 3, padding=1, groups=groups)
+    x = randn(size(chance, 3), layer.in_channels, 20 + size(chance, 20), 20 + size(chance, 20))
+    x[0, -1, 5, 7] = math.nan  # its patches are computed directly
+    agrees(chance, Model(lambda m, x: m.layer(x), layer=layer), x, kernel="winograd")
+
+
 def test_a_skip_connection_is_joined_and_padded_without_a_copy(chance):
     channels = 3 + size(chance, 20)
     down, up = nn.Conv2d(3, channels, 1), nn.ConvTranspose2d(channels, channels, 2, 2)

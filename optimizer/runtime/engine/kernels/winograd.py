@@ -131,6 +131,12 @@ class Winograd(Kernel):
         batch, height, width, _ = self.output.sizes
         return [batch, ceil_div(height, self._side), ceil_div(width, self._side)]
 
+    def _first_channel(self, panel: Operand) -> Operand:
+        """Of the group that this panel belongs to."""
+        _, panels, channels, _ = self.panels.sizes
+        groups = self.source.sizes[3] // channels
+        return 0 if groups == 1 else panel // (panels // groups) * channels
+
     def _corner(self, patch: Operand) -> tuple[Operand, Operand, Operand]:
         image, y, x = unravel(patch, self._grid)
         return image, y * self._side, x * self._side
@@ -186,7 +192,7 @@ class Winograd(Kernel):
                     self.tile,
                     self.sums.at(point, panel, first_slot + first),
                     rows=rows,
-                    source=self.inputs.at(first_slot + first, point),
+                    source=self.inputs.at(first_slot + first, point, self._first_channel(panel)),
                     offsets=offsets,
                     steps=channels,
                     panel=weights,
@@ -238,7 +244,7 @@ class Winograd(Kernel):
 
     def _convolve_directly(self, corner: tuple[Operand, ...], panel: Operand, results: Pointer) -> None:
         image, top, left = corner
-        side, channels, width = self._side, self.source.sizes[3], self.panels.sizes[3]
+        side, (_, _, channels, width) = self._side, self.panels.sizes
         offsets = on_stack(ROWS, INT)
         for x in range(side):
             offsets[x] = x * self.source.strides[2]
@@ -248,7 +254,7 @@ class Winograd(Kernel):
                     self.tile,
                     results + y * side * width,
                     rows=side,
-                    source=self.source.at(image, top + y + tap_y, left),
+                    source=self.source.at(image, top + y + tap_y, left, self._first_channel(panel)),
                     offsets=offsets,
                     steps=channels,
                     runs=3,

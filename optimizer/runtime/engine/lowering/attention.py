@@ -13,6 +13,8 @@ from frostfold.runtime.engine.plan.views import View
 
 # A block's queries and results are on the stack.
 _WIDEST_HEAD = 512
+# From this many queries on, keys and values are read often enough to be worth gathering by head.
+_MANY_QUERIES = 256
 
 
 @lowers("scaled_dot_product_attention")
@@ -40,6 +42,8 @@ def attention(b: Builder, queries: View, keys: View, values: View, mask: View | 
     mask = mask and b.broadcast(_additive_by_key(b, mask), (*batch, heads, key_count, length))
     output, queries = (view.unflatten(-3, key_heads, group) for view in (result, b.as_rows(queries)))
     keys, values = (b.as_rows(view) for view in (keys, values))
+    if not is_static(length) or length >= _MANY_QUERIES:
+        keys, values = (view if view.strides[-2] == view.sizes[-1] else b.copy(view) for view in (keys, values))
     mask = mask and mask.unflatten(-3, key_heads, group)
     if length == 1 and not is_causal:  # the heads of a group fill the lanes, and read their keys once
         output, queries = output.select(-2, 0), queries.select(-2, 0)

@@ -75,10 +75,10 @@ def conv(
     b.require_sizes((x.sizes[0], weight.sizes[0], *counts), b.sizes)
     output = b.temporary((b.sizes[0], *b.sizes[2:], b.sizes[1]), b.dtype)
 
-    is_plain_3x3 = (kernel, stride, dilation, groups) == ((3, 3), [1, 1], [1, 1], 1)
+    is_plain_3x3 = (kernel, stride, dilation) == ((3, 3), [1, 1], [1, 1])
     if groups > 1 and weight.sizes[:2] == (groups, 1) and count < 3:
         _depthwise(b, _padded_image(b, x, margins), weight, bias, output, stride, dilation)
-    elif is_plain_3x3 and (side := _winograd_side(b, weight, output)):
+    elif is_plain_3x3 and (side := _winograd_side(b, weight, output, groups)):
         _winograd(b, x, weight, bias, output, margins, side)
     else:
         source = windows(_padded_image(b, x, margins), output.sizes[1:-1], kernel, stride, dilation)
@@ -125,17 +125,19 @@ def _depthwise(
     b.add(Depthwise(output, with_bias(b, bias, output.sizes), image, filters, *geometry))
 
 
-def _winograd_side(b: Builder, weight: View, output: View) -> int | None:
+def _winograd_side(b: Builder, weight: View, output: View, groups: int) -> int | None:
     """The side of the output tile that costs least, or None if a direct conv does."""
     if not weights.is_weight(weight) or b.dtype != torch.float32:
         return None
     batch, height, width, outputs = map(evaluate, output.sizes)
-    inputs = weight.sizes[1]
+    inputs, width = weight.sizes[1], weights.panel_vectors(b.machine, outputs) * b.machine.lanes
+    if groups > 1 and outputs // groups % width:  # a panel would straddle two groups
+        return None
 
     def cost(side: int | None) -> float:
         points = (side + 2) ** 2 if side else 9
         patches = batch * math.ceil(height / (side or 1)) * math.ceil(width / (side or 1))
-        transforms = _TRANSFORM_COST * patches * (inputs + outputs) if side else 0
+        transforms = _TRANSFORM_COST * patches * (inputs * groups + outputs) if side else 0
         return float(points * (inputs * outputs * math.hypot(patches, _WEIGHT_COST) + transforms))
 
     best = min((None, 2, 4), key=cost)
@@ -158,7 +160,7 @@ def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View
     b.add(Reduce(magnitudes, Computed(), (("sum", apply("abs", image)),), 3))
 
     direct, tile = weights.packed(b, weight.move(1, -1), dtype=torch.float32)
-    points, (panel_count, _, width), inputs = (side + 2) ** 2, direct.sizes, weight.sizes[1]
+    points, (panel_count, _, width), inputs = (side + 2) ** 2, direct.sizes, image.sizes[3]
 
     def fill(panels: Tensor, filters: Tensor) -> None:
         transform = torch.tensor(FILTER_TRANSFORMS[side], dtype=torch.float64, device="cpu")
@@ -167,7 +169,7 @@ def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View
 
     key = ("winograd", weight, side)
     if key not in b.shared.constants:
-        sizes = (points, panel_count, inputs, width)
+        sizes = (points, panel_count, weight.sizes[1], width)
         b.shared.constants[key] = weights.derived(b, weight, sizes, torch.float32, fill, None)
     panels = b.shared.constants[key]
     _require_moderate(b, weight)

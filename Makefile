@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-avx2 test-aarch64 test-hub test-wheel test-browser test-versions readme fuzz fuzz-engine lint format bench bench-precision bench-tool bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
+.PHONY: demo test test-avx2 test-aarch64 test-hub test-wheel test-browser test-versions readme fuzz fuzz-engine lint format bench bench-precision bench-tool bench-startup bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -69,7 +69,7 @@ bench: .venv/.bench
 bench-precision: .venv/.bench
 	$(QUIET) $(BIN)/python -m benchmarks.precision $(ARGS)
 
-bench-tool bench-scale bench-memory bench-verifier: .venv/.dev
+bench-tool bench-startup bench-scale bench-memory bench-verifier: .venv/.dev
 	$(QUIET) $(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 
 # These use the machine's own Python and torch, and install nothing.

@@ -9,8 +9,6 @@ from matplotlib.figure import Figure
 from benchmarks.contestants import LABELS
 
 COLOURS = {
-    "jit": "#c9ced6",
-    "inductor": "#a3abb8",
     "onnxruntime": "#e0a458",
     "openvino": "#c8553d",
     "cpu_stock": "#8ecae6",
@@ -31,7 +29,7 @@ def main() -> None:
     axes.set_xticks(range(len(results)), results, fontsize=8)
     axes.set_ylabel("speed-up over the exported program")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=3, fontsize=9, loc="upper left")
+    axes.legend(frameon=False, ncols=4, fontsize=9, loc="upper left")
     figure.savefig(destination, metadata={"Date": None} if destination.suffix == ".svg" else None)
 
 

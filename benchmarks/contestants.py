@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import frostfold
-from sample_models import Sample, build
+from sample_models import build
 
 Run = Callable[[], Any]
 NINE = "minilm bert-base distilgpt2 t5-encoder smollm2 dinov2-small wav2vec2 resnet-50 mobilenet-v2".split()
@@ -38,19 +38,9 @@ class Entry:
     """One model at one size. Its files are kept in `folder`, and made only if they are not there."""
 
     def __init__(self, name: str, sizes: dict[str, int], folder: Path) -> None:
-        self._build = partial(build, name, **sizes)
+        self.sample = build(name, **sizes)
+        self.inputs = self.sample.inputs
         self._stem = folder / "-".join([name, *(f"{key}{size}" for key, size in sizes.items())])
-
-    @cached_property
-    def sample(self) -> Sample:
-        return self._build()
-
-    @cached_property
-    def inputs(self) -> dict[str, torch.Tensor]:
-        path = self._stem.with_suffix(".inputs")
-        if not path.exists():
-            torch.save(self.sample.inputs, path)
-        return dict(torch.load(path))
 
     @cached_property
     def exported(self) -> Path:

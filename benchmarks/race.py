@@ -18,6 +18,7 @@ from frostfold.verification.compare import error
 
 _WRONG = 2e-3
 PAUSE = 0.05
+USUAL = ["engine", "portable", "cpu_stock", "onnxruntime", "openvino"]
 LEAD = "frostfold.load over the faster peer"
 
 
@@ -58,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     parser.add_argument("models", nargs="*", default=["main"], help=f"{', '.join(SUITES)}, or such as minilm,batch=8")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--only", nargs="+", choices=list(LABELS)[1:], default=list(LABELS)[1:])
+    parser.add_argument("--only", nargs="+", choices=list(LABELS)[1:], default=USUAL)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each contestant on each model")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     parser.add_argument("--save", type=Path, help="write the speed-ups as JSON, for benchmarks.chart")

@@ -63,4 +63,4 @@ def test_a_failure_names_its_cause(run, tmp_path, line, message):
 def test_without_transformers_the_error_says_how_to_install_it():
     code = "import sys, frostfold; sys.modules['transformers'] = None; frostfold.hf"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'frostfold[transformers]'" in result.stderr
+    assert "pip install 'transformers>=5.27'" in result.stderr

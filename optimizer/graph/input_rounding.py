@@ -1,0 +1,66 @@
+"""How the input of a marked layer may be rounded. The engine does it in its kernels, and this does the same in torch.
+
+Scales come from the input itself on each call, so nothing is clipped and nothing needs calibration. A linear layer or
+a pointwise conv has one for each token or pixel. Any other conv has one for each image.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from frostfold.graph import marks
+from frostfold.graph.quantized import hadamard
+
+#: An input in int8 takes the levels from 0 to this.
+TOP_LEVEL = 255
+#: Two rows of int16 no longer than this have a dot product that fits 32 bits, with room left for their rounding.
+LONGEST_ROW = 46_000
+LARGEST_INT16 = 32_767
+
+
+def mark_input(layer: Node, dtype: torch.dtype) -> None:
+    """Lets `load` round the layer's input to int8 or int16."""
+    marks.LOW_PRECISION.set(layer, {"input": str(dtype).removeprefix("torch.")})
+
+
+def input_dtype(layer: Node) -> torch.dtype | None:
+    """What the layer's input may be rounded to. Format 1 marked an int8 layer with its levels."""
+    mark = marks.LOW_PRECISION.get(layer) or {}
+    name = "int8" if "zero" in mark else str(mark.get("input"))
+    return {"int8": torch.int8, "int16": torch.int16}.get(name)
+
+
+def rounded_input(x: Tensor, dtype: torch.dtype, kernel: Sequence[int] = (), rotation: int = 1) -> Tensor:
+    """What the layer sees in place of `x`. `kernel` is empty for a linear layer.
+
+    An input that is not finite stays as it is, since the engine leaves such a call to torch.
+    """
+    if not x.numel() or not math.isfinite(x.sum()):
+        return x
+    rows, taps = (x.movedim(1, -1) if kernel else x).float(), math.prod(kernel)
+    sharing = tuple(range(1, rows.dim())) if taps > 1 else (-1,)
+    rows = _rotated(rows, rotation)
+    rows = _in_int8(rows, sharing) if dtype == torch.int8 else _in_int16(rows, sharing, taps)
+    rows = _rotated(rows, rotation)
+    return torch.empty_like(x).copy_(rows.movedim(-1, 1) if kernel else rows)
+
+
+def _rotated(rows: Tensor, width: int) -> Tensor:
+    return rows if width == 1 else (rows.unflatten(-1, (-1, width)) @ hadamard(width)).flatten(-2)
+
+
+def _in_int8(rows: Tensor, sharing: tuple[int, ...]) -> Tensor:
+    low, high = rows.amin(sharing, True).clamp(max=0), rows.amax(sharing, True).clamp(min=0)
+    step = ((high - low) / TOP_LEVEL).clamp_min(torch.finfo().tiny)
+    zero = (-low / step).round()
+    return ((rows / step).round() + zero).clamp(max=TOP_LEVEL).sub(zero).mul(step)
+
+
+def _in_int16(rows: Tensor, sharing: tuple[int, ...], taps: int) -> Tensor:
+    longest = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float64).amax(sharing, True).float()
+    step = torch.maximum(longest * (math.sqrt(taps) / LONGEST_ROW), rows.abs().amax(sharing, True) / LARGEST_INT16)
+    step = step.clamp_min(torch.finfo().tiny)
+    return (rows / step).round() * step

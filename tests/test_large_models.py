@@ -13,13 +13,13 @@ from frostfold.files import mapping, uncached
 from frostfold.folding import blocks
 from frostfold.graph import scratch
 from frostfold.precision import sensitivity
-from frostfold.verification import runner
+from frostfold.verification import low_precision
 from tests.support import Model, assert_behaves_like, batch_norm, conv, cube, optimized, parameter, randn, save
 
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    lowered = [(scratch, "ALLOWANCE"), (scratch, "_SMALLEST_FILE"), (runner, "PACKED_ALLOWANCE")]
+    lowered = [(scratch, "ALLOWANCE"), (scratch, "_SMALLEST_FILE"), (low_precision, "_MOST_HELD")]
     for module, name in (*lowered, (sensitivity, "PACKED_ALLOWANCE"), (mapping, "WINDOW")):
         monkeypatch.setattr(module, name, 1)
     monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 8)
@@ -49,16 +49,16 @@ def network():
 
 @pytest.mark.parametrize("weights", ["both", "external"])
 @pytest.mark.parametrize("precision", ["original", "bf16", "int8"])
-def test_scratch_files_and_packing_at_each_use_change_nothing(tmp_path, onednn_wins, request, weights, precision):
+def test_scratch_files_and_decoding_at_each_use_change_nothing(tmp_path, onednn_wins, request, weights, precision):
     source, x = save(tmp_path, network(), cube()), cube()
     save_file({"inputs_0": randn(8, 2, 4, 4, 4)}, inputs := tmp_path / "inputs.safetensors")
     options = {"target": "cpu", "weights": weights, "precision": precision, "inputs": inputs}
     options |= {} if precision == "original" else {"max_error": 0.1}
     usual = frostfold.optimize(source, tmp_path / "usual.pt2", **options).report
     request.getfixturevalue("as_if_large")
-    pack_per_call = frostfold.optimize(source, tmp_path / "pack_per_call.pt2", **options).report
-    assert pack_per_call.verification.error == pytest.approx(usual.verification.error, abs=1e-6)
-    assert torch.equal(frostfold.load(tmp_path / "usual.pt2")(x), frostfold.load(tmp_path / "pack_per_call.pt2")(x))
+    large = frostfold.optimize(source, tmp_path / "large.pt2", **options).report
+    assert large.verification.error == pytest.approx(usual.verification.error, abs=1e-6)
+    assert torch.equal(frostfold.load(tmp_path / "usual.pt2")(x), frostfold.load(tmp_path / "large.pt2")(x))
 
 
 def test_a_held_tensor_keeps_its_layout_outside_memory(as_if_large):

@@ -5,20 +5,24 @@ a pointwise conv has one for each token or pixel. Any other conv has one for eac
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from frostfold.graph import marks
-from frostfold.graph.quantized import hadamard
+from frostfold.graph.nodes import aten, operand, shape
+from frostfold.graph.quantized import hadamard, read_quantized
 
 #: An input in int8 takes the levels from 0 to this.
 TOP_LEVEL = 255
 #: Two rows of int16 no longer than this have a dot product that fits 32 bits, with room left for their rounding.
 LONGEST_ROW = 46_000
 LARGEST_INT16 = 32_767
+#: The ops whose mark means something.
+LAYERS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 
 
 def mark_input(layer: Node, dtype: torch.dtype) -> None:
@@ -31,6 +35,27 @@ def input_dtype(layer: Node) -> torch.dtype | None:
     mark = marks.LOW_PRECISION.get(layer) or {}
     name = "int8" if "zero" in mark else str(mark.get("input"))
     return {"int8": torch.int8, "int16": torch.int16}.get(name)
+
+
+def with_rounded_input(layer: Node, stored: Collection[Node]) -> Callable[..., Tensor] | None:
+    """The layer's op, which first rounds its input as the mark allows. None if it allows nothing.
+
+    `stored` has the weights that no call changes.
+    """
+    dtype = input_dtype(layer)
+    if dtype is None or layer.target not in LAYERS:
+        return None
+    op: Any = layer.target
+    weight = operand(layer, 1)
+    parts, kernel = read_quantized(weight, stored), shape(weight)[2:]
+    rotation = shape(parts.rotation)[0] if parts and parts.rotation else 1
+
+    def run(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        batch = x[None] if x.dim() == len(kernel) + 1 else x
+        result: Tensor = op(rounded_input(batch, dtype, kernel, rotation).view_as(x), *args, **kwargs)
+        return result
+
+    return run
 
 
 def rounded_input(x: Tensor, dtype: torch.dtype, kernel: Sequence[int] = (), rotation: int = 1) -> Tensor:

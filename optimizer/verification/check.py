@@ -22,6 +22,7 @@ from frostfold.report.records import Verification
 from frostfold.runtime.groups import kind_of_group
 from frostfold.verification.budget_judge import BudgetJudge
 from frostfold.verification.judge import Call, Judge
+from frostfold.verification.low_precision import DecodedWeights
 from frostfold.verification.observations import Mismatch, Observation, Role
 from frostfold.verification.reduced_precision import require_no_more_sensitive
 from frostfold.verification.rounding_judge import RoundingJudge
@@ -151,11 +152,12 @@ def _without_precision_marks(program: Program) -> Program:
 
 def _runners_of(candidate: Program, device: str) -> list[Runner]:
     """As stock torch runs it, and also as `frostfold.load` does if that may choose other kernels."""
-    runners = [Runner(candidate, device)]
-    has_own_kernels = any(kind_of_group(node) or marks.LOW_PRECISION.is_on(node) for node in candidate.graph.nodes)
-    if has_own_kernels or candidate.provenance.target != "portable":
+    has_marks = any(map(marks.LOW_PRECISION.is_on, candidate.graph.nodes))
+    decoded = DecodedWeights() if has_marks and device == "cpu" else None
+    runners = [Runner(candidate, device, decoded=decoded)]
+    if has_marks or any(map(kind_of_group, candidate.graph.nodes)) or candidate.provenance.target != "portable":
         try:
-            runners.append(Runner(candidate, device, as_loaded=True))
+            runners.append(Runner(candidate, device, as_loaded=True, decoded=decoded))
         except Exception as error:
             raise Mismatch(f"the second program fails to load: {first_line(error)}") from error
     return runners

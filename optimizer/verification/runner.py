@@ -11,15 +11,16 @@ from torch.fx import GraphModule, Node
 from frostfold.analysis.effects import volatile_values
 from frostfold.graph.calling import CallingConvention
 from frostfold.graph.devices import callers_precision, full_precision
-from frostfold.graph.nodes import byte_size, placeholders, results, walk
+from frostfold.graph.nodes import placeholders, results, walk
 from frostfold.graph.program import Program, copy_module
 from frostfold.graph.random_state import seeded
-from frostfold.graph.scratch import PACKED_ALLOWANCE
 from frostfold.graph.tensors import clone_together
-from frostfold.runtime.startup import start
+from frostfold.runtime.executable import Executable
+from frostfold.runtime.groups import Groups
 from frostfold.serialization.placement import inputs_on_own_device, on_own_device
 from frostfold.verification.judge import Call
 from frostfold.verification.loops import StepCounter, is_loop
+from frostfold.verification.low_precision import DecodedWeights, MarkedLayers
 from frostfold.verification.observations import Observation, Role, Slot
 
 
@@ -33,12 +34,20 @@ class Runner:
     """Calls one program, which it never changes. State carries over from call to call until `reset`.
 
     With `as_loaded`, it runs the way `frostfold.load` does instead, but without the engine, which is checked where
-    it runs. An `edit` applies to a copy of the graph.
+    it runs: marked layers round their inputs in torch. An `edit` applies to a copy of the graph.
     """
 
-    def __init__(self, program: Program, device: str, *, as_loaded: bool = False, edit: Edit | None = None) -> None:
-        """`device` is the program's own, or the CPU, where any program can run."""
-        self._edit, self._counter = edit, StepCounter()
+    def __init__(
+        self,
+        program: Program,
+        device: str,
+        *,
+        as_loaded: bool = False,
+        edit: Edit | None = None,
+        decoded: DecodedWeights | None = None,
+    ) -> None:
+        """`device` is the program's own, or the CPU, where any program can run. Runners may share `decoded`."""
+        self._edit, self._counter, self._decoded = edit, StepCounter(), decoded
         self._placed = replace(program, device=device)
         program = on_own_device(self._placed)
         volatile = volatile_values(program)
@@ -90,8 +99,11 @@ class Runner:
 
     def _as_loaded(self) -> Callable[[list[Any]], list[Any]]:
         """Unlike a loaded module, the executable does not copy its weights, so it writes the state that is watched."""
-        is_large = sum(map(byte_size, self._program.tensors)) > PACKED_ALLOWANCE
-        executable, calling = start(self._program, "torch", pack_per_call=is_large), self.calling
+        program = self._program.copy()
+        marked_layers = MarkedLayers(program)
+        if self._decoded:
+            self._decoded.put_into(program)
+        executable, calling = Executable(program, [Groups(), marked_layers]), self.calling
 
         def run(inputs: list[Any]) -> list[Any]:
             args, kwargs = calling.unflatten_inputs(inputs)
@@ -101,6 +113,8 @@ class Runner:
 
     def _as_stock(self) -> Callable[[list[Any]], list[Any]]:
         program = self._program
+        if self._decoded:
+            self._decoded.put_into(program := program.copy())
         module, order = copy_module(program.module, GraphModule)[0], placeholders(program.graph)
         self._counter.attach(module)
         if self._edit is not None:

@@ -1,6 +1,9 @@
 """How far one tensor is from another."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -9,6 +12,8 @@ from torch import Tensor
 _OUTLIER = 1e3
 _MASKED = 1e8
 _MOST_SAMPLED = 1 << 16
+# Fewer numbers than this are often all near zero by chance. More count as such below this share of their typical size.
+_FEW_NUMBERS, _NEAR_ZERO = 8, 0.1
 
 
 def error(expected: Tensor, actual: Tensor) -> float:
@@ -60,30 +65,51 @@ def sample_of(values: Tensor) -> Tensor:
     return values.flatten()[::step]
 
 
-def relative_error(expected: Tensor, actual: Tensor) -> float:
-    """The length of the difference over the length of `expected`. For integers, the share that differ.
+@dataclass(frozen=True)
+class Deviation:
+    """The root mean square of a difference, and of the `count` expected numbers. For integers, a share of one."""
 
-    Infinite if NaNs or infinities are not in the same places.
-    """
+    distance: float
+    size: float = 1.0
+    count: int = 1
+
+    def relative(self, least_size: float = 0.0) -> float:
+        size = max(self.size, least_size)
+        if not self.distance:
+            return 0.0
+        return self.distance / size if size and math.isfinite(self.distance) else math.inf
+
+
+def relative_error(expected: Tensor, actual: Tensor) -> float:
+    """The length of the difference over the length of `expected`. For integers, the share that differ."""
+    return deviation(expected, actual).relative()
+
+
+def deviation(expected: Tensor, actual: Tensor) -> Deviation:
+    """Its distance is infinite if NaNs or infinities are not in the same places."""
     if expected.shape != actual.shape:
-        return math.inf
+        return Deviation(math.inf)
     if not (expected.is_floating_point() or expected.is_complex()):
-        return float((expected != actual).sum()) / max(expected.numel(), 1)
+        return Deviation(float((expected != actual).sum()) / max(expected.numel(), 1))
     wide = torch.promote_types(expected.dtype, torch.float32) if expected.dtype.itemsize > 1 else torch.float32
     expected, actual = expected.to(wide), actual.to(wide)
     size = length(expected)
     if not size < _MASKED:
         finite = expected.isfinite()
         if not torch.allclose(expected[~finite], actual[~finite], equal_nan=True):
-            return math.inf
+            return Deviation(math.inf)
         # A mask's fill value would hide every other error in the tensor.
         counted = finite & ~((expected == actual) & (expected.abs() >= _MASKED))
         expected, actual = expected[counted], actual[counted]
         size = length(expected)
-    distance = length(expected - actual)
-    if not distance:
-        return 0.0
-    return distance / size if size and math.isfinite(distance) else math.inf
+    distance, root = length(expected - actual), math.sqrt(max(expected.numel(), 1))
+    return Deviation(math.inf if math.isnan(distance) else distance / root, size / root, expected.numel())
+
+
+def relative_errors(deviations: Sequence[Deviation]) -> list[float]:
+    """Of one output on several inputs. Where it comes near zero, it is measured against its typical size."""
+    typical = median([each.size for each in deviations if each.size] or [0.0])
+    return [each.relative(typical if each.count < _FEW_NUMBERS else typical * _NEAR_ZERO) for each in deviations]
 
 
 def length(values: Tensor) -> float:

@@ -11,7 +11,7 @@ from torch import nn
 
 from frostfold.common.errors import FrostfoldError, UnusableInput, first_line, suggestion
 from frostfold.common.options import StrPath
-from frostfold.common.user_modules import import_modules
+from frostfold.common.user_modules import import_file
 from frostfold.files import staging
 from frostfold.serialization import destination
 
@@ -25,9 +25,7 @@ def export_function(file: StrPath, function: str, output: StrPath) -> Path:
     """
     path = Path(output)
     destination.require_writable(path, "embedded", [])
-    if not Path(file).is_file():
-        raise UnusableInput(f"There is no file {file}.")
-    names = vars(import_modules(str(file))[0])
+    names = vars(import_file(Path(file)))
     if not callable(names.get(function)):
         raise UnusableInput(f"{file} has no function '{function}'.{suggestion(function, names)}")
     with naming_the_line():

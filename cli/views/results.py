@@ -11,6 +11,7 @@ from frostfold import Report, Summary, Verification, digest, format_size
 from frostfold_cli.terminal import plain, table
 
 _MOST_ROWS = 9
+_LARGE_ERROR = 0.1
 
 
 def _trend(before: int, after: int) -> str:
@@ -68,7 +69,7 @@ def verdict(verification: Verification | None) -> Text:
     headline, rest = digest.verdict(verification)
     if verification is not None and not verification.passed:
         colour = "red"
-    elif verification is None or verification.example_only:
+    elif verification is None or verification.example_only or verification.error > _LARGE_ERROR:
         colour = "yellow"
     else:
         colour = "green"

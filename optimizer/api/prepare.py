@@ -17,7 +17,7 @@ def prepare(given: Mapping[str, Any], option_set: type = OptimizeOptions) -> Opt
     """The imports come first, since a module may register the target, the format or the rules that an option names."""
     options = parse_options(given, option_set)
     imported = (rule for module in import_modules(options.imports) for rule in getattr(module, "FROSTFOLD_RULES", ()))
-    options = replace(options, rules=(*options.rules, *imported))
+    options = replace(options, rules=(*options.rules, *imported), has_given_budget=options.max_error is not None)
     target_named(options.target)
     options = with_known_names(with_format_defaults(options))
     require_device(options.device)

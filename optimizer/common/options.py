@@ -124,6 +124,8 @@ class Options:
     max_error: float | None = _option(
         None, Flag("--max-error", "The relative L2 error that a lower precision may cost.  [default: 0.02]", "E", float)
     )
+    #: Whether `max_error` is the user's, and not the default of the precision.
+    has_given_budget: bool = _option(False)
     #: None once it is known that the precision calibrates nothing.
     observer: str | None = _choice("--observer", OBSERVERS, "How static int8 ranges are found.")
     exact: bool = _switch("--exact", "Keep only rewrites whose results are bit-identical.")

@@ -6,6 +6,7 @@ from frostfold.common.errors import VerificationFailed
 from frostfold.common.options import Options
 from frostfold.graph.program import Program
 from frostfold.pipeline.bisection import Repairs
+from frostfold.pipeline.budget import budget_warnings, with_margin
 from frostfold.pipeline.planning import Plan, Planner
 from frostfold.pipeline.sinks import OnTrial, Sink
 from frostfold.precision.formats import AUTO
@@ -39,13 +40,22 @@ def plan_and_verify(planner: Planner, sink: Sink, repairs: Repairs) -> tuple[Pro
         verdict = None
         if options.verify:
             options.progress("Verifying")
-            verdict = check(original, program, inputs=options.inputs, exact=options.exact, budget=options.max_error)
+            verdict = _verdict_on(program, plan, original, options)
         original.require_files_unchanged()
         if verdict is None or verdict.passed:
             warnings = [*plan.report.warnings, *repairs.warnings, *_warnings_about(verdict)]
+            warnings += budget_warnings(verdict, options)
             return program, replace(plan, report=replace(plan.report, verification=verdict, warnings=warnings))
         del program  # it may be mapped from a draft, which is about to be written again or removed
         _mend(planner, plan, verdict, repairs)
+
+
+def _verdict_on(program: Program, plan: Plan, original: Program, options: Options) -> Verification:
+    held_out = plan.report.precision.held_out if plan.report.precision else ()
+    verdict = check(
+        original, program, inputs=options.inputs, exact=options.exact, budget=options.max_error, held_out=held_out
+    )
+    return with_margin(verdict, options)
 
 
 def _warnings_about(verdict: Verification | None) -> list[str]:

@@ -221,14 +221,23 @@ def verdict(verification: Verification | None) -> tuple[str, str]:
         return headline, f": {verification.failure}"
     calls = f"{counted(len(verification.cases), 'call')} on {verification.device}"
     if verification.is_budget:
-        headline, rest = "Within budget", f" on {calls}: error {verification.error:.2g} of {verification.tolerance:g}"
-        if verification.top1_agreement is not None:
-            rest += f", top-1 agreement {verification.top1_agreement:.1%}"
+        headline = f"Within budget: error {verification.error:.2g} of {verification.tolerance:g}"
+        rest = f" on {calls}{_costs(verification)}"
     else:
         headline, rest = "Verified", f" by {calls}: {_agreement(verification)}"
     if verification.example_only:
         rest += ". Only the example could be run, so pass --inputs to try more"
     return headline, rest
+
+
+def _costs(verification: Verification) -> str:
+    figures = (
+        ("; 99% of new inputs within {:.2g}", verification.bound),
+        ("; top-1 agreement {:.1%}", verification.top1_agreement),
+        (", KL divergence {:.2g}", verification.kl_divergence),
+        ("; cosine similarity {:.5f}", verification.cosine_similarity),
+    )
+    return "".join(text.format(value) for text, value in figures if value is not None)
 
 
 def _agreement(verification: Verification) -> str:

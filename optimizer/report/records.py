@@ -158,6 +158,11 @@ class Verification:
     skipped: dict[str, str] = field(default_factory=dict)
     #: Whether the original could run none of the inputs that were made up besides the example.
     example_only: bool = False
+    #: Under a budget and on the user's inputs: the error that 99% of new inputs from the same source stay within.
+    bound: float | None = None
+    #: Under a budget, means over the rows of logits (in nats) and over those of embeddings.
+    kl_divergence: float | None = None
+    cosine_similarity: float | None = None
 
     def __bool__(self) -> bool:
         return self.passed

@@ -1,23 +1,18 @@
 """Holds a program of lower precision to a budget of relative L2 error."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-from torch.fx import Node
-
-from frostfold.analysis import ops
 from frostfold.graph.cases import Case
-from frostfold.graph.nodes import aten, is_tensor, operand, packet, rank, shape
 from frostfold.graph.program import Program
 from frostfold.report.records import Verification
-from frostfold.verification.compare import relative_error
+from frostfold.verification.compare import Deviation, deviation, relative_errors
 from frostfold.verification.judge import Call
-from frostfold.verification.observations import Mismatch, Observation, Role, Slot, numbers_in, require_same_kind
-
-_AFTER_LOGITS = ops.RESHAPES | ops.CASTS | ops.named("softmax log_softmax _softmax _log_softmax alias contiguous")
+from frostfold.verification.margin import error_bound
+from frostfold.verification.observations import Mismatch, Observation, Slot, numbers_in, require_same_kind
+from frostfold.verification.quality import Quality
 
 
 class BudgetJudge:
@@ -26,12 +21,15 @@ class BudgetJudge:
     On the other calls, the results need only be of the right kind, with their NaNs and infinities in the right places.
     """
 
-    def __init__(self, original: Program, budget: float, *, has_given_inputs: bool) -> None:
-        self._budget, self._has_given_inputs = budget, has_given_inputs
-        self._logits = _logits(original)
+    def __init__(
+        self, original: Program, budget: float, *, has_given_inputs: bool, held_out: Collection[str] = ()
+    ) -> None:
+        self._budget, self._has_given_inputs, self._held_out = budget, has_given_inputs, held_out
+        self._quality = Quality(original)
         self._judged: list[str] = []
-        self._error, self._worst = 0.0, ""
-        self._agreements: list[Tensor] = []
+        #: For each slot, by the position of the call among those that are judged.
+        self._deviations: dict[Slot, dict[int, Deviation]] = defaultdict(dict)
+        self._is_unbounded = False
 
     def _binds_on(self, case: Case) -> bool:
         return case.is_given if self._has_given_inputs else not case.is_extreme
@@ -44,45 +42,42 @@ class BudgetJudge:
             others = [actual[slot] for actual in observed if slot in actual]
             for other in others:
                 require_same_kind(slot, value, other, case.label)
-                self._measure(slot, numbers_in(value), numbers_in(other), case)
-            if slot in self._logits and value.numel() and self._binds_on(case):
-                same_choice = [value.argmax(-1).cpu() == other.argmax(-1).cpu() for other in others]
-                self._agreements.append(torch.stack(same_choice).all(dim=0).flatten())
-
-    def _measure(self, slot: Slot, expected: Tensor, actual: Tensor, case: Case) -> None:
-        error = relative_error(expected, actual)
-        if error == math.inf:
-            self._error = error
-            raise Mismatch(f"{slot} has other NaNs, infinities or zeros on {case.label}")
-        if error > self._error and self._binds_on(case):
-            self._error, self._worst = error, f"{slot} on {case.label}"
+            found = (deviation(numbers_in(value), numbers_in(other)) for other in others)
+            worst = max(found, key=lambda each: each.distance, default=Deviation(0.0))
+            if worst.distance == math.inf:
+                self._is_unbounded = True
+                raise Mismatch(f"{slot} has other NaNs or infinities on {case.label}")
+            if self._binds_on(case):
+                self._deviations[slot][len(self._judged) - 1] = worst
+                self._quality.add(slot, value, others)
 
     def conclude(self, outline: Verification) -> Verification:
-        failure = outline.failure
-        if failure is None and self._error > self._budget:
-            failure = f"{self._worst} is off by {self._error:.3g}, and --max-error is {self._budget:g}"
+        errors, culprits = self._worst_of_each_call()
+        error, failure = math.inf if self._is_unbounded else max(errors, default=0.0), outline.failure
+        if failure is None and error > self._budget:
+            worst = errors.index(error)
+            excess = f"is off by {error:.3g}" if error < math.inf else "should be zero"
+            failure = f"{culprits[worst]} on {self._judged[worst]} {excess}, and --max-error is {self._budget:g}"
         return replace(
-            outline,
+            self._quality.added_to(outline),
             passed=failure is None,
             failure=failure,
             cases=self._judged,
-            error=self._error,
+            error=error,
             tolerance=self._budget,
             is_budget=True,
-            top1_agreement=float(torch.cat(self._agreements).float().mean()) if self._agreements else None,
+            bound=self._bound(errors) if self._has_given_inputs and outline.failure is None else None,
         )
 
+    def _worst_of_each_call(self) -> tuple[list[float], dict[int, Slot]]:
+        errors, culprits = [0.0] * len(self._judged), {}
+        for slot, deviations in self._deviations.items():
+            for call, error in zip(deviations, relative_errors(list(deviations.values())), strict=True):
+                if error > errors[call]:
+                    errors[call], culprits[call] = error, slot
+        return errors, culprits
 
-def _logits(program: Program) -> set[Slot]:
-    """The outputs that come straight from a linear layer, or from its softmax."""
-
-    def is_logits(node: Node) -> bool:
-        while packet(node) in _AFTER_LOGITS:
-            node = operand(node)
-        return packet(node) in (aten.linear, aten.addmm)
-
-    return {
-        Slot(Role.OUTPUT, index)
-        for index, node in enumerate(program.user_outputs())
-        if is_tensor(node) and rank(node) and shape(node)[-1] != 1 and is_logits(node)
-    }
+    def _bound(self, errors: list[float]) -> float:
+        labelled = list(zip(self._judged, errors, strict=True))
+        held_out = [error for label, error in labelled if label in self._held_out]
+        return error_bound(held_out, [error for label, error in labelled if label not in self._held_out])

@@ -1,6 +1,6 @@
 """Calls two programs side by side, many times, and compares all that a caller could observe."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -41,8 +41,12 @@ def check(
     inputs: Inputs | None = None,
     exact: bool = False,
     budget: float | None = None,
+    held_out: Collection[str] = (),
 ) -> Verification:
-    """With a `budget`, that much relative L2 error is allowed. Without, only what rounding explains."""
+    """With a `budget`, that much relative L2 error is allowed. Without, only what rounding explains.
+
+    `held_out` has the labels of the inputs that calibration did not see, if it saw others.
+    """
     # A pinned program rightly refuses the sizes that the original admits.
     maker = InputMaker(candidate if candidate.provenance.is_pinned else original)
     cases = maker.cases(inputs)
@@ -52,7 +56,7 @@ def check(
         candidate = _without_precision_marks(candidate)
         judge = RoundingJudge(original, candidate, device, exact=exact)
     else:
-        judge = BudgetJudge(original, budget, has_given_inputs=inputs is not None)
+        judge = BudgetJudge(original, budget, has_given_inputs=inputs is not None, held_out=held_out)
 
     is_on_gpu = device != "cpu"
     comparison, failure = _Comparison(judge, Runner(original, "cpu") if is_on_gpu else None), None

@@ -28,7 +28,8 @@ def path(tmp_path_factory):
 
 
 def test_optimize_takes_every_option():
-    assert frostfold.OptimizeOptions.__annotations__.keys() == {option.name for option in fields(Options)}
+    derived = {"has_given_budget"}
+    assert frostfold.OptimizeOptions.__annotations__.keys() == {option.name for option in fields(Options)} - derived
 
 
 @pytest.mark.parametrize(

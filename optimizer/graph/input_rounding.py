@@ -16,8 +16,8 @@ from frostfold.graph import marks
 from frostfold.graph.nodes import aten, operand, shape
 from frostfold.graph.quantized import hadamard, read_quantized
 
-#: An input in int8 takes the levels from 0 to this.
-TOP_LEVEL = 255
+#: An input in int8 spans this many steps. One more fits 8 bits, which leaves room for zero to be a level.
+INT8_STEPS = 254
 #: Two rows of int16 no longer than this have a dot product that fits 32 bits, with room left for their rounding.
 LONGEST_ROW = 46_000
 LARGEST_INT16 = 32_767
@@ -79,9 +79,8 @@ def _rotated(rows: Tensor, width: int) -> Tensor:
 
 def _in_int8(rows: Tensor, sharing: tuple[int, ...]) -> Tensor:
     low, high = rows.amin(sharing, True).clamp(max=0), rows.amax(sharing, True).clamp(min=0)
-    step = ((high - low) / TOP_LEVEL).clamp_min(torch.finfo().tiny)
-    zero = (-low / step).round()
-    return ((rows / step).round() + zero).clamp(max=TOP_LEVEL).sub(zero).mul(step)
+    step = ((high - low) / INT8_STEPS).clamp_min(torch.finfo().tiny)
+    return (rows / step).round() * step
 
 
 def _in_int16(rows: Tensor, sharing: tuple[int, ...], taps: int) -> Tensor:

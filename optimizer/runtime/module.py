@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from frostfold.graph import marks
 from frostfold.graph.nodes import shape
 from frostfold.graph.pool import Pool
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import clone_together, same_bits
 from frostfold.runtime.executable import Adopt
-from frostfold.runtime.onednn.marked_layers import marked_layers
 from frostfold.runtime.startup import EngineChoice, start
 
 
@@ -117,7 +117,7 @@ class LoadedProgram(InferenceModule):
         new = {name: torch.empty_like(old[name]).copy_(value) for name, value in given.items()}
         compiled = [name for name in given if self._is_compiled_in(name) and not same_bits(old[name], new[name])]
         if compiled:
-            if marked_layers(self._program):
+            if any(map(marks.LOW_PRECISION.is_on, self._program.graph.nodes)):
                 raise RuntimeError("A lower precision was chosen for these weights. Use optimize with --checkpoint.")
             tensors = {
                 node: new[name] if name in compiled else self._weight(name) for name, node in self._names.items()

@@ -13,10 +13,10 @@ from frostfold.common.options import require_choice
 from frostfold.graph.pool import Pool
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import clone_together
+from frostfold.runtime.amx import Amx
 from frostfold.runtime.cuda_graph import CudaGraphs
 from frostfold.runtime.executable import Adopt, Executable
 from frostfold.runtime.groups import Groups
-from frostfold.runtime.onednn.marked_layers import OneDnn
 from frostfold.runtime.openmp import torchs_openmp
 from frostfold.runtime.provider import Provider, registered_providers
 
@@ -36,7 +36,6 @@ def start(
     engine: EngineChoice,
     *,
     adopt: Adopt = dict,
-    pack_per_call: bool = False,
     pool: Pool | None = None,
 ) -> Executable:
     """Leaves `program` as it is, and returns an executable of a copy whose placeholders have the same names."""
@@ -45,8 +44,7 @@ def start(
     is_free = engine == "auto" and not program.provenance.is_exact
 
     def providers() -> list[Provider]:
-        optional = [*registered_providers(), CudaGraphs()] if is_free else []
-        return [Groups(), *optional, OneDnn(takes_bf16=is_free, pack_per_call=pack_per_call)]
+        return [Groups(), *registered_providers(), CudaGraphs(), Amx()] if is_free else [Groups()]
 
     if is_free and program.device == "cpu" and (native := _engine(pool)):
         copy = program.copy()

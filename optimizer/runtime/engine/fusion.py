@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from frostfold.runtime.engine.kernels.elementwise import Elementwise
 from frostfold.runtime.engine.kernels.kernel import Kernel
+from frostfold.runtime.engine.kernels.quantize import Quantize
 from frostfold.runtime.engine.lowering.builder import Step
 from frostfold.runtime.engine.plan.expressions import (
     Expression,
@@ -67,7 +68,7 @@ def fused(steps: Sequence[Step]) -> list[Step]:
         return None
 
     for position, step in enumerate(steps):
-        while isinstance(step.kernel, Elementwise) and (larger := with_one_producer(step)):
+        while isinstance(step.kernel, (Elementwise, Quantize)) and (larger := with_one_producer(step)):
             step = larger
         placed[position] = step
         writers[step.kernel.output.buffer].append(position)
@@ -79,6 +80,8 @@ def _joined(producer: Kernel, reader: Kernel) -> Kernel | None:
     parts = list(leaves(reader.epilogue))
     lookups = [part for part in parts if isinstance(part, Lookup)]
     reads = [part for part in parts if isinstance(part, View) and part.buffer is written.buffer]
+    if isinstance(reader, Quantize) and not _can_feed_rounding(producer):
+        return None
     if not isinstance(written.buffer, Temporary) or len(set(reads)) != 1:
         return None
     if any(lookup.first_row.buffer is written.buffer for lookup in lookups):
@@ -106,6 +109,11 @@ def _joined(producer: Kernel, reader: Kernel) -> Kernel | None:
     if lookups or not _keeps_vectors(written, moved):
         return None
     return replace(producer, output=moved.output, epilogue=substituted(moved.epilogue, producer.epilogue))
+
+
+def _can_feed_rounding(producer: Kernel) -> bool:
+    """Rounding takes whole rows, in whole vectors."""
+    return isinstance(producer, Elementwise) and not any(isinstance(leaf, Lookup) for leaf in leaves(producer.epilogue))
 
 
 def _following(source: View, target: View) -> Callable[[View], View]:

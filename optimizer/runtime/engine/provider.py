@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -23,8 +22,6 @@ from frostfold.runtime.engine.plan.views import Constant
 from frostfold.runtime.engine.regions import LoweredRegion, Partitioner
 from frostfold.runtime.provider import Region
 
-_LARGEST_NORM = 1e9
-
 
 class Engine:
     """Takes every op that it has kernels for, and keeps a packed copy of each weight that those read."""
@@ -38,8 +35,9 @@ class Engine:
         #: The tensor that each constant was filled from, so that regions that share one fill it once.
         self._sources: dict[Constant, weakref.ref[Tensor]] = {}
         self._restorable: dict[Node, Constant] = {}
-        #: For each weight that must be moderate, whether it is.
-        self._is_moderate: dict[Node, bool] = {}
+        self._assumptions: dict[Node, set[Callable[[Tensor], bool]]] = {}
+        #: For each weight that kernels assume something of, whether that holds.
+        self._is_as_assumed: dict[Node, bool] = {}
         #: Why an op was left to torch, unless that was simply cheaper.
         self.reasons: dict[Node, str] = {}
 
@@ -57,7 +55,7 @@ class Engine:
         partitioner.run(available)
         shared.weights = {}  # the fills keep `shared` alive
         self.reasons = partitioner.reasons
-        self._is_moderate = dict.fromkeys(shared.must_be_moderate, True)
+        self._assumptions = shared.assumptions
         self._lowered = {region.nodes[0]: region for region in partitioner.regions}
         return [region.nodes for region in partitioner.regions]
 
@@ -83,9 +81,9 @@ class Engine:
             else weights[node].detach
             for node in region.weights
         }
-        for node in self._is_moderate.keys() & weights.keys():
-            self._is_moderate[node] = float(torch.linalg.vector_norm(weights[node].float())) < _LARGEST_NORM
-        is_usable = all(self._is_moderate.get(node, True) for node in region.weights)
+        for node in self._assumptions.keys() & weights.keys():
+            self._is_as_assumed[node] = all(holds(weights[node]) for holds in self._assumptions[node])
+        is_usable = all(self._is_as_assumed.get(node, True) for node in region.weights)
         return NativeRegion(region, lowered, constants, getters, self._launcher if is_usable else None)
 
     def _is_stale(self, constant: Constant, weights: Mapping[Node, Tensor]) -> bool:

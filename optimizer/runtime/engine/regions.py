@@ -18,6 +18,7 @@ from frostfold.runtime.engine.kernels.elementwise import Elementwise
 from frostfold.runtime.engine.kernels.reductions import Reduce
 from frostfold.runtime.engine.lowering import weights
 from frostfold.runtime.engine.lowering.builder import FLOATS, LOWERINGS, Builder, Shared
+from frostfold.runtime.engine.lowering.encoded import Decoding, Encoded, separate_decodings
 from frostfold.runtime.engine.native.language import ELEMENTS
 from frostfold.runtime.engine.plan.sizes import Size, Symbol, Unsupported, evaluate, from_sympy, is_static
 from frostfold.runtime.engine.plan.views import External, View, dense
@@ -53,6 +54,7 @@ class Partitioner:
         self._origins: dict[str, tuple[Node, int | None]] = {}
         for node in program.user_inputs:
             self._note_symbols(node)
+        self._decodings: dict[Node, Decoding] = {}
         self.regions: list[LoweredRegion] = []
         #: Why an op was left to torch, unless that was simply cheaper.
         self.reasons: dict[Node, str] = {}
@@ -75,7 +77,8 @@ class Partitioner:
 
     def run(self, free: Collection[Node]) -> None:
         switched = under_mode_switch(self._graph)
-        seen: set[Node] = set()
+        self._decodings = separate_decodings(self._graph, set(free).difference(switched), self._fixed)
+        seen = {node for decoding in self._decodings.values() for node in decoding.nodes}
         for node in [node for node in self._graph.nodes if node.op == "call_function"]:
             if node in seen:
                 continue
@@ -111,6 +114,7 @@ class Partitioner:
             builder.remembered.clear()  # some may rest on what was just undone
             return False
         builder.values |= values
+        self._members |= dict.fromkeys(self._decodings[node].nodes if node in self._decodings else ())
         self._members |= dict.fromkeys(values)
         for item in reversed([item for item in values if item is not node]):
             node.append(item)
@@ -119,6 +123,8 @@ class Partitioner:
     def _lower(self, node: Node, lowering: Any) -> dict[Node, Any]:
         """The node's value and, if it has several results, those of its `getitem`s."""
         builder, recorded = self._builder, fake(node)
+        if decoding := self._decodings.get(node):
+            builder.values[decoding.nodes[-1]] = Encoded.read(builder, node, decoding.parts)
         given = map_arg(tuple(arguments(node).values()), self._value_of)
         builder.node = node
         if recorded is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from frostfold.graph.dimensions import Dimensions
+from frostfold.graph.input_rounding import with_rounded_input
 from frostfold.graph.program import Program
 from frostfold.graph.sample_inputs import InputMaker
 from frostfold.runtime.codegen import run_in_torch
@@ -16,7 +17,9 @@ from frostfold.runtime.engine.calls import NativeRegion
 
 # The relative L2 error that needs no explanation, in roundings of the coarsest dtype in the region.
 _PLAINLY_ROUNDING = {torch.float32: 2e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
+_PLAINLY_ROUNDING |= {torch.int16: 4e-3, torch.uint8: 6e-2}
 # Beyond that, the error may be this many times what a slight change to the weights and inputs does to torch's result.
+# That change includes the rounding that a layer's mark allows.
 _NUDGE, _NOISE_FACTOR = 2.0**-21, 8
 
 
@@ -42,6 +45,7 @@ def compared(region: NativeRegion, weights: Mapping[Node, Tensor]) -> Callable[.
     Torch gets the weights as they were before packing.
     """
     in_torch = run_in_torch(region.region)
+    rounding = {node: op for node in region.region.nodes if (op := with_rounded_input(node, region.region.weights))}
     dtypes = {step.kernel.output.dtype for step in region.lowered.schedule.steps}
     allowed = max(_PLAINLY_ROUNDING.get(dtype, 0.0) for dtype in (*dtypes, torch.float32))
 
@@ -50,7 +54,8 @@ def compared(region: NativeRegion, weights: Mapping[Node, Tensor]) -> Callable[.
         errors = list(map(_error, expected, actual or expected))
         if max(errors) > allowed:
             nudged_weights = {node: _nudged(weights[node]) for node in region.region.weights}
-            nudged = in_torch(nudged_weights)(*(_nudged(x) if isinstance(x, Tensor) else x for x in inputs))
+            nudged_inputs = [_nudged(x) if isinstance(x, Tensor) else x for x in inputs]
+            nudged = run_in_torch(region.region, rounding)(nudged_weights)(*nudged_inputs)
             for node, *results in zip(region.region.outputs, expected, actual or expected, nudged, strict=True):
                 error, noise = _error_and_noise(*results)
                 if error > max(allowed, _NOISE_FACTOR * noise) or error == math.inf:

@@ -83,10 +83,11 @@ class GuardedMemory:
 class OnEngine:
     """A model on the engine, without the check at load that would hide a wrong kernel."""
 
-    def __init__(self, model, *example, dynamic=None, decomposed=False, guarded=None):
+    def __init__(self, model, *example, dynamic=None, decomposed=False, guarded=None, edit=lambda program: None):
         self.model, self._guarded = copy.deepcopy(model), guarded
         self.engine = Engine()
         program = from_exported(export(model, *example, dynamic=dynamic, decomposed=decomposed))
+        edit(program)
         self.executable = Executable(program, [self.engine])
         self.regions = [self.executable.values[region] for region in self.executable.regions]
         self.kernels = Counter(step.kernel.label for each in self.regions for step in each.lowered.schedule.steps)

@@ -21,8 +21,8 @@ from frostfold.runtime.engine.native.language import (
     smaller,
 )
 
-# Adding this rounds a float to an integer, and leaves that integer in its low bits.
-_ROUNDER = 1.5 * 2**23
+#: Adding this rounds a float to an integer, and leaves that integer in its low bits.
+ROUNDER = 1.5 * 2**23
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -53,8 +53,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """n and m for which exp(x) = 2^n (1 + m)."""
-    shifted = fma(x, _LOG2_E, _ROUNDER)
-    whole = shifted - _ROUNDER
+    shifted = fma(x, _LOG2_E, ROUNDER)
+    whole = shifted - ROUNDER
     rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
     exponent = (shifted.cast("bitcast", INT32) << 10) >> 10
     return exponent, fma(_polynomial(rest, _EXP), rest * rest, rest)
@@ -72,8 +72,8 @@ def exp(x: Value) -> Value:
 
 def _exp2(x: Value) -> Value:
     """For x from -127, which gives zero, up to zero. Faster than `exp`, but without denormals."""
-    shifted = x + (_ROUNDER + 127)
-    rest = x - (shifted - (_ROUNDER + 127))
+    shifted = x + (ROUNDER + 127)
+    rest = x - (shifted - (ROUNDER + 127))
     return fma(_polynomial(rest, _EXP2), rest, 1.0) * (shifted.cast("bitcast", INT32) << 23).cast("bitcast", FLOAT)
 
 

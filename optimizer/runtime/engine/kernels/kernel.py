@@ -60,7 +60,7 @@ class Kernel:
 
     @property
     def flops(self) -> Size:
-        """Of its products."""
+        """Of its products. An instruction on narrower numbers counts as one on fp32."""
         return 0
 
     @property

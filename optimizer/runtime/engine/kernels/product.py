@@ -11,6 +11,7 @@ from frostfold.runtime.engine.kernels.tile import (
     prefetch_stride,
     rows_of_tile,
     steps_per_load,
+    steps_per_word,
 )
 from frostfold.runtime.engine.native.language import (
     INT,
@@ -34,8 +35,8 @@ from frostfold.runtime.engine.plan import sizes
 from frostfold.runtime.engine.plan.sizes import Size
 from frostfold.runtime.engine.plan.views import Constant, View, merging
 
-# The steps of the sum that all rows take before any takes the next, while that stretch of the panel is in cache.
-STRETCH = 768
+# The words of a row that all rows take before any takes the next, while that stretch of the panel is in cache.
+_STRETCH = 768
 # The most tiles of rows that go through one panel before the next panel is begun.
 _MOST_TILES = 22
 # Weights of this many bytes stay in cache, so a few rows at a time go through all panels and stay in cache as well.
@@ -65,7 +66,7 @@ class Product(Kernel):
 
     @property
     def flops(self) -> Size:
-        return 2 * self.output.count * math.prod(self._sum_sizes)
+        return 2 * self.output.count * math.prod(self._sum_sizes) // steps_per_word(self.source.dtype)
 
     @property
     def weight_bytes(self) -> Size:
@@ -105,6 +106,28 @@ class Product(Kernel):
         return int(self.panels.sizes[-1] // steps_per_load(self.panels.dtype))
 
     @property
+    def _steps_per_load(self) -> int:
+        return steps_per_load(self.panels.dtype)
+
+    @property
+    def _indivisible_steps(self) -> int:
+        return self._steps_per_load
+
+    @property
+    def _taps_per_call(self) -> Size:
+        """Short taps go to the tile together, as its runs."""
+        *taps, depth = self._sum_sizes
+        return taps[-1] if taps and isinstance(depth, int) and taps[-1] * depth <= self._longest_stretch else 1
+
+    @property
+    def _longest_stretch(self) -> int:
+        return _STRETCH * steps_per_word(self.source.dtype)
+
+    def _runs(self, panel: Operand, start: Operand, steps: Operand) -> dict[str, Any]:
+        """How the tile is to go through this stretch."""
+        return {"steps": steps, "runs": self._taps_per_call, "run_stride": self.source.strides[-2]}
+
+    @property
     def is_resident(self) -> bool:
         weights = self.panels.sizes[-3:]
         return sizes.is_static(*weights) and math.prod(weights) * self.panels.dtype.itemsize <= _RESIDENT_BYTES
@@ -112,14 +135,13 @@ class Product(Kernel):
     def _emit_panel(
         self, team: Team, batch: list[Operand], panel: Value, first_tile: Value, tiles: Value, sums: Pointer
     ) -> None:
-        row_sizes, together = self.output.sizes[self._batch_rank : -1], steps_per_load(self.panels.dtype)
+        row_sizes, together = self.output.sizes[self._batch_rank : -1], self._steps_per_load
         row_strides = self.source.strides[self._batch_rank : self.output.rank - 1]
         *taps, depth = self._sum_sizes
-        # Short taps go to the tile together, as its runs.
-        has_runs = bool(taps) and isinstance(depth, int) and taps[-1] * depth <= STRETCH
-        runs, run_stride = (taps.pop(), self.source.strides[-2]) if has_runs else (1, 0)
-        stretches = ceil_div(depth, STRETCH)
-        stretch = ceil_div(depth // together, stretches) * together
+        runs, least = self._taps_per_call, self._indivisible_steps
+        taps = taps[:-1] if runs > 1 else taps
+        stretch = ceil_div(depth // least, ceil_div(depth, self._longest_stretch)) * least
+        stretches = ceil_div(depth, stretch)
         turns = math.prod(taps) * stretches
         offsets, row_bytes = on_stack(ROWS, INT), self.panels.sizes[-1] * self.panels.dtype.itemsize
 
@@ -142,9 +164,7 @@ class Product(Kernel):
                     rows=rows,
                     source=source,
                     offsets=offsets,
-                    steps=steps,
-                    runs=runs,
-                    run_stride=run_stride,
+                    **self._runs(panel, start, steps),
                     panel=weights,
                     panel_stride=self.panels.strides[-2],
                     accumulates=turn,

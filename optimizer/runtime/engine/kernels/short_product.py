@@ -31,7 +31,7 @@ class ShortProduct(Product):
 
     def _emit_tile(self, team: Team, indices: list[list[Operand]], panel: Operand, columns: int) -> None:
         lanes, (*taps, depth) = machine().lanes, self._sum_sizes
-        tile = Tile(ceil_div(columns, lanes), self.panels.dtype)
+        tile = Tile(ceil_div(columns, lanes), self.panels.dtype, self.source.dtype)
         sums = tile.zeros(ROWS)
         weights = Variable(self.panels.at(*indices[0][: self._batch_rank], panel).address())
         for tap in loop(0, math.prod(taps)):
@@ -40,4 +40,4 @@ class ShortProduct(Product):
         for index, row in zip(indices, sums, strict=True):
             for start, total in zip(range(0, columns, lanes), row, strict=True):
                 present = Lanes(lanes) if columns - start >= lanes else Lanes.first(columns - start, lanes)
-                self.finish(team, [*index, panel * self._width + start], present, total.value)
+                self.finish(team, [*index, panel * self._width + start], present, tile.in_fp32(total))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import chain, cycle
 
 import torch
 
@@ -12,12 +13,14 @@ from frostfold.runtime.engine.native.language import (
     FLOAT,
     INT,
     INT8,
+    INT16,
     INT32,
     Lanes,
     Operand,
     Pointer,
     Value,
     Variable,
+    add_dot_products,
     blocks,
     call,
     cases,
@@ -28,6 +31,7 @@ from frostfold.runtime.engine.native.language import (
     machine,
     select,
     smaller,
+    splat,
     when,
 )
 from frostfold.runtime.engine.native.machine import Machine
@@ -35,6 +39,8 @@ from frostfold.runtime.engine.native.machine import Machine
 ROWS = 6
 CACHE_LINE = 64
 _UNROLL = 2
+# How many bytes ahead the scales of groups are prefetched.
+_FACTORS_AHEAD = 2048
 
 #: By row, then by vector of columns.
 Sums = list[list[Variable]]
@@ -54,9 +60,28 @@ def rows_of_tile(tile: Operand, rows: Operand) -> tuple[Operand, Operand]:
     return tile * height - smaller(tile, spare % tiles), select(is_short, height - 1, height)
 
 
+def steps_per_word(dtype: torch.dtype) -> int:
+    return 4 // dtype.itemsize
+
+
 def steps_per_load(dtype: torch.dtype) -> int:
-    """A panel of bf16 holds two steps in each 32-bit lane, since a shift or a mask then widens either."""
-    return 2 if dtype == torch.bfloat16 else 1
+    """A panel holds several steps in each 32-bit lane, where shifts can widen them. fp16 has its own instruction."""
+    return 1 if dtype == torch.float16 else steps_per_word(dtype)
+
+
+@dataclass(frozen=True)
+class Groups:
+    """How a panel of int8 is scaled: each group of steps has its own row of scales, and perhaps of zeros."""
+
+    size: int
+    #: Whether each byte holds two steps.
+    has_nibbles: bool
+    scales: torch.dtype
+    zeros: torch.dtype | None
+
+    @property
+    def steps_per_load(self) -> int:
+        return 8 if self.has_nibbles else 4
 
 
 @dataclass(frozen=True)
@@ -64,12 +89,25 @@ class Tile:
     """A kernel either emits it in place, or holds it in a field and calls it through `multiply`, by its address."""
 
     vectors: int
+    #: Of the panel.
     dtype: torch.dtype = torch.float32
-    PARAMETERS = 12
+    #: Of the rows, and so of the multiplications: fp32, or one of those that `add_dot_products` takes.
+    operand: torch.dtype = torch.float32
+    groups: Groups | None = None
+    PARAMETERS = 14
+
+    @property
+    def _steps_per_load(self) -> int:
+        return self.groups.steps_per_load if self.groups else steps_per_load(self.dtype)
+
+    @property
+    def parts(self) -> int:
+        """The vectors of operands that each loaded vector unpacks to."""
+        return self._steps_per_load // steps_per_word(self.operand)
 
     def emit(self, *arguments: Value) -> None:
         row_count, source, offsets, steps, runs, run_stride, *rest = arguments
-        panel, panel_stride, sums, accumulates, ahead, ahead_stride = rest
+        panel, panel_stride, sums, accumulates, ahead, ahead_stride, scales, zeros = rest
         lanes = Lanes(machine().lanes)
         lines = self.vectors * lanes.count * steps_per_load(self.dtype) * self.dtype.itemsize // CACHE_LINE
         upcoming = Variable(ahead)
@@ -80,19 +118,50 @@ class Tile:
                 upcoming.value += ahead_stride
 
         for count in cases(row_count, range(1, ROWS + 1)):
-            rows = [Pointer.at(source) + Pointer.at(offsets, INT)[row] for row in range(count)]
-            totals, weights = self.zeros(count), Variable(panel)
+            rows = [Pointer.at(source, ELEMENTS[self.operand]) + Pointer.at(offsets, INT)[row] for row in range(count)]
+            places = [Pointer.at(sums) + at * lanes.count for at in range(count * self.vectors)]
+            add = partial(self.add_products, rows=rows, weights=Variable(panel), panel_stride=panel_stride)
+            add = partial(add, before_each_load=prefetch)
+            if self.groups:
+                with when(accumulates.equals(0)):
+                    for place in places:
+                        place.store(constant(0.0, lanes.count), lanes)
+                for group in loop(0, runs):
+                    self._add_group(add, places, group, scales, zeros)
+                continue
+            totals = self.zeros(count)
             for run in loop(0, runs):
-                self.add_products(totals, rows, weights, panel_stride, steps, 1, run * run_stride, prefetch)
-            places = [(Pointer.at(sums) + at * lanes.count, total) for at, total in enumerate(chain(*totals))]
+                add(totals, steps=steps, start=run * run_stride)
+            results = [Variable(self.in_fp32(total)) for total in chain(*totals)]
             with when(accumulates > 0):
-                for place, total in places:
-                    total.value += place.load(lanes)
-            for place, total in places:
-                place.store(total.value, lanes)
+                for place, result in zip(places, results, strict=True):
+                    result.value += place.load(lanes)
+            for place, result in zip(places, results, strict=True):
+                place.store(result.value, lanes)
+
+    def _add_group(
+        self, add: Callable[..., None], places: list[Pointer], group: Value, scales: Value, zeros: Value
+    ) -> None:
+        groups, lanes = self.groups, Lanes(machine().lanes)
+        assert groups is not None
+
+        def row_of(address: Value, dtype: torch.dtype) -> list[Value]:
+            row = Pointer.at(address, ELEMENTS[dtype]) + group * (self.vectors * lanes.count)
+            for line in range(0, self.vectors * lanes.count * dtype.itemsize, CACHE_LINE):
+                (row.to(INT8) + (line + _FACTORS_AHEAD)).prefetch()
+            return [widened((row + vector * lanes.count).load(lanes), dtype) for vector in range(self.vectors)]
+
+        totals = self.zeros(len(places) // self.vectors)
+        add(totals, steps=groups.size, start=group * groups.size, zeros=groups.zeros and row_of(zeros, groups.zeros))
+        for place, total, scale in zip(places, chain(*totals), cycle(row_of(scales, groups.scales))):
+            place.store(fma(self.in_fp32(total), scale, place.load(lanes)), lanes)
 
     def zeros(self, rows: int) -> Sums:
-        return [[Variable(constant(0.0, machine().lanes)) for _ in range(self.vectors)] for _ in range(rows)]
+        element = FLOAT if self.operand.is_floating_point else INT32
+        return [[Variable(constant(0, machine().lanes, element)) for _ in range(self.vectors)] for _ in range(rows)]
+
+    def in_fp32(self, total: Variable) -> Value:
+        return total.value if self.operand.is_floating_point else total.value.cast("sitofp", FLOAT)
 
     def add_products(
         self,
@@ -104,28 +173,44 @@ class Tile:
         step_stride: Operand = 1,
         start: Operand = 0,
         before_each_load: Callable[[], None] = lambda: None,
+        zeros: Sequence[Value] | None = None,
     ) -> None:
         """The inner loop of every product. `weights` holds the panel's address, and ends up past these steps."""
-        lanes, together = Lanes(machine().lanes), steps_per_load(self.dtype)
-        for first, length in blocks(steps // together, _UNROLL if len(rows) >= ROWS - 1 else 1):
+        unroll = _UNROLL if len(rows) >= ROWS - 1 and self.parts <= 2 else 1
+        for first, length in blocks(steps // self._steps_per_load, unroll):
             for load in (first + offset for offset in range(length)):
                 before_each_load()
-                for part in range(together):
-                    vectors = self._load(weights.value, lanes, part)
-                    position = start + (load * together + part) * step_stride
+                for part in range(self.parts):
+                    vectors = [self._load(weights.value, vector, part) for vector in range(self.vectors)]
+                    if zeros:
+                        vectors = [vector - zero for vector, zero in zip(vectors, zeros, strict=True)]
+                    step = load * self._steps_per_load + part * steps_per_word(self.operand)
                     for row, row_totals in zip(rows, totals, strict=True):
-                        element = row[position]
-                        for vector, total in zip(vectors, row_totals, strict=True):
-                            total.value = fma(element, vector, total.value)
+                        self._add_row(row + (start + step * step_stride), vectors, row_totals)
                 weights.value += panel_stride * self.dtype.itemsize
 
-    def _load(self, address: Value, lanes: Lanes, part: int) -> list[Value]:
-        starts = range(0, self.vectors * lanes.count, lanes.count)
-        if steps_per_load(self.dtype) == 1:
-            stored = Pointer.at(address, ELEMENTS[self.dtype])
-            return [widened((stored + start).load(lanes), self.dtype) for start in starts]
-        pairs = ((Pointer.at(address, INT32) + start).load(lanes) for start in starts)
-        return [(pair & -(1 << 16) if part else pair << 16).cast("bitcast", FLOAT) for pair in pairs]
+    def _add_row(self, place: Pointer, vectors: list[Value], totals: list[Variable]) -> None:
+        is_plain = self.operand == torch.float32
+        element = splat((place if is_plain else place.to(INT32))[0], machine().lanes)
+        for vector, total in zip(vectors, totals, strict=True):
+            if is_plain:
+                total.value = fma(element, vector, total.value)
+            else:
+                total.value = add_dot_products(total.value, element, vector, self.operand)
+
+    def _load(self, address: Value, vector: int, part: int) -> Value:
+        lanes = Lanes(machine().lanes)
+        if self._steps_per_load == 1:
+            return widened((Pointer.at(address, ELEMENTS[self.dtype]) + vector * lanes.count).load(lanes), self.dtype)
+        words = (Pointer.at(address, INT32) + vector * lanes.count).load(lanes)
+        if self.parts == 1:
+            return words
+        if self.dtype == torch.bfloat16:
+            return (words & -(1 << 16) if part else words << 16).cast("bitcast", FLOAT)
+        bits = 32 // self._steps_per_load
+        if self.operand == torch.int16:
+            return ((words.reinterpret(INT16) << (16 - bits * (part + 1))) >> (16 - bits)).reinterpret(INT32)
+        return ((words << (32 - bits * (part + 1))) >> (32 - bits)).cast("sitofp", FLOAT)
 
 
 def multiply(
@@ -143,14 +228,17 @@ def multiply(
     accumulates: Operand = 0,
     ahead: Pointer | None = None,
     ahead_stride: Operand = 0,
+    scales: Pointer | None = None,
+    zeros: Pointer | None = None,
 ) -> None:
     """sums[r] (+)= source[offsets[r] + u run_stride + s] panel[u, s], over all runs u and steps s.
 
     There are up to `ROWS` rows. The panel's rows are `panel_stride` elements apart, and those of `sums` are dense.
     Meanwhile the tile prefetches from `ahead` on, `ahead_stride` bytes for every two lines of the panel that it reads.
+    A tile with groups takes each as a run, with a dense row of `scales` and of `zeros` for it.
     """
     layout = (steps, runs, run_stride, panel, panel_stride)
-    call(tile, rows, source, offsets, *layout, sums, accumulates, ahead or panel, ahead_stride)
+    call(tile, rows, source, offsets, *layout, sums, accumulates, ahead or panel, ahead_stride, scales or 0, zeros or 0)
 
 
 def prefetch_stride(row_bytes: int, passes: Operand) -> Operand:

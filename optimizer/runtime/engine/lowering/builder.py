@@ -45,8 +45,11 @@ class Shared:
     weights_may_change: bool
     #: Weights as kernels want them, so that each is held once.
     constants: dict[Hashable, Any] = field(default_factory=dict)
-    #: The weights whose kernels differ from torch's if a value is huge or not finite. Torch then gets their region.
-    must_be_moderate: set[Node] = field(default_factory=set)
+    #: What kernels assume about the values of some weights. Where that does not hold, torch gets their region.
+    assumptions: dict[Node, set[Callable[[Tensor], bool]]] = field(default_factory=dict)
+
+    def require(self, weight: Node, holds: Callable[[Tensor], bool]) -> None:
+        self.assumptions.setdefault(weight, set()).add(holds)
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,7 @@ class Builder:
         for one, other in zip(sizes, expected, strict=True):
             self.require_equal(one, other)
 
-    def require_floats(self, *views: View | None) -> None:
+    def require_floats(self, *views: Any) -> None:
         """These and the result must have one dtype, as torch demands."""
         same = all(view is None or view.dtype == self.dtype for view in views)
         self.require(same and self.dtype in FLOATS, "it is not in fp32, bf16 or fp16")
@@ -147,13 +150,13 @@ class Builder:
         self.remembered["reshaped from", reshaped] = view
         return reshaped
 
-    def as_rows(self, view: View) -> View:
-        """In fp32, with the last dimension dense: what the tile reads."""
-        if view.dtype == torch.float32 and view.has_dense_rows:
+    def as_rows(self, view: View, dtype: torch.dtype = torch.float32) -> View:
+        """With the last dimension dense: what the tile reads."""
+        if view.dtype == dtype and view.has_dense_rows:
             return view
-        if ("rows", view) not in self.remembered:
-            self.remembered["rows", view] = self.copy(view, torch.float32)
-        return self.remembered["rows", view]
+        if ("rows", view, dtype) not in self.remembered:
+            self.remembered["rows", view, dtype] = self.copy(view, dtype)
+        return self.remembered["rows", view, dtype]
 
     def pad(
         self, view: View, margins: Sequence[tuple[Size, Size]], value: float, dtype: torch.dtype, order: Sequence[int]

@@ -10,12 +10,20 @@ from torch import Tensor
 
 from frostfold.runtime.engine.kernels.depthwise import Depthwise
 from frostfold.runtime.engine.kernels.reductions import Reduce
-from frostfold.runtime.engine.kernels.tile import CACHE_LINE, ROWS
+from frostfold.runtime.engine.kernels.tile import CACHE_LINE, ROWS, Tile, steps_per_word
 from frostfold.runtime.engine.kernels.winograd import FILTER_TRANSFORMS, Winograd
 from frostfold.runtime.engine.lowering import weights
 from frostfold.runtime.engine.lowering.builder import Builder, lowers, per_dimension
-from frostfold.runtime.engine.lowering.products import add_product, panels_of, with_bias
-from frostfold.runtime.engine.plan.expressions import Computed, apply
+from frostfold.runtime.engine.lowering.encoded import Encoded
+from frostfold.runtime.engine.lowering.products import (
+    add_product,
+    operand_dtype,
+    panels_for,
+    panels_of,
+    source_for,
+    with_bias,
+)
+from frostfold.runtime.engine.plan.expressions import Computed, Expression, apply, with_views
 from frostfold.runtime.engine.plan.sizes import Size, evaluate, greatest, is_static, round_up
 from frostfold.runtime.engine.plan.views import View
 
@@ -32,11 +40,11 @@ _BLOCK_FLOATS, _FEWEST_TILES = 64 * 1024, 2
 _MOST_BLOCKS = 8
 
 
-def _padded_image(b: Builder, x: View, margins: Margins) -> View:
-    """[batch, channel, space] as [batch, space, channel], in fp32 and with dense channels."""
+def _padded_image(b: Builder, x: View, margins: Margins, dtype: torch.dtype = torch.float32) -> View:
+    """[batch, channel, space] as [batch, space, channel], with dense channels."""
     if all(margin == (0, 0) for margin in margins):
-        return b.as_rows(x.move(1, -1))
-    return b.pad(x, [(0, 0), (0, 0), *margins], 0.0, torch.float32, [0, *range(2, x.rank), 1]).move(1, -1)
+        return b.as_rows(x.move(1, -1), dtype)
+    return b.pad(x, [(0, 0), (0, 0), *margins], 0.0, dtype, [0, *range(2, x.rank), 1]).move(1, -1)
 
 
 def windows(
@@ -53,11 +61,12 @@ def windows(
 
 @lowers("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
 def conv(
-    b: Builder, x: View, weight: View, bias: View | None, stride: Any, padding: Any, dilation: Any, groups: int
+    b: Builder, x: View, given: View | Encoded, bias: View | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> View:
+    weight = Encoded.of(given)
     _require_shapes(b, x, weight, bias, groups)
     b.require_equal(x.sizes[1], weight.sizes[1] * groups)
-    kernel, count = weight.sizes[2:], weight.rank - 2
+    kernel, count = weight.sizes[2:], x.rank - 2
     stride, dilation = per_dimension(stride, count), per_dimension(dilation, count)
     reaches = [step * (extent - 1) for step, extent in zip(dilation, kernel, strict=True)]
     margins: Margins
@@ -67,7 +76,7 @@ def conv(
         margins = [(amount, amount) for amount in per_dimension(0 if padding == "valid" else padding, count)]
     b.require(min(*stride, *dilation) > 0, "its geometry is invalid")
     if any(margin != (0, 0) for margin in margins):
-        _require_moderate(b, weight)
+        _require_moderate(b, weight.values)
     counts = [
         (sum(margin) + size - reach - 1) // step + 1
         for margin, size, reach, step in zip(margins, x.sizes[2:], reaches, stride, strict=True)
@@ -76,19 +85,32 @@ def conv(
     output = b.temporary((b.sizes[0], *b.sizes[2:], b.sizes[1]), b.dtype)
 
     is_plain_3x3 = (kernel, stride, dilation) == ((3, 3), [1, 1], [1, 1])
+    operand = operand_dtype(b, weight)
+    unrounded = with_bias(b, weight.scaled(b, Computed()), bias, output.sizes)
     if groups > 1 and weight.sizes[:2] == (groups, 1) and count < 3:
-        _depthwise(b, _padded_image(b, x, margins), weight, bias, output, stride, dilation)
-    elif is_plain_3x3 and (side := _winograd_side(b, weight, output, groups)):
-        _winograd(b, x, weight, bias, output, margins, side)
+        _depthwise(b, _padded_image(b, x, margins), weight.values, unrounded, output, stride, dilation)
+    elif is_plain_3x3 and (side := _winograd_side(b, weight.unrotated(b), output, groups, operand)):
+        _winograd(b, x, weight.unrotated(b), unrounded, output, margins, side)
     else:
-        source = windows(_padded_image(b, x, margins), output.sizes[1:-1], kernel, stride, dilation)
-        _direct(b, source, weight.unflatten(0, groups, weight.sizes[0] // groups), bias, output)
+        if math.prod(kernel) == 1 and all(margin == (0, 0) for margin in margins):  # only these pixels are read
+            for axis, (size, step) in enumerate(zip(output.sizes[1:-1], stride, strict=True), 2):
+                x = x.narrow(axis, 0, size, step)
+            stride = [1] * count
+        elif math.prod(kernel) == 1:
+            operand = torch.float32  # the scales of the pixels would not line up with the result
+        values = weight.unrotated(b) if operand.is_floating_point else weight.values
+        filters = values.unflatten(0, groups, weight.sizes[0] // groups)
+        panels, tile = panels_for(b, filters.move(2, -1), 1, operand, math.prod(output.sizes[:-1]))
+        image = _padded_image(b, x, margins, operand if operand.is_floating_point else x.dtype)
+        image, result = source_for(b, image, weight, tile)
+        source = windows(image, output.sizes[1:-1], kernel, stride, dilation)
+        _direct(b, source, panels, tile, with_bias(b, result, bias, output.sizes), output)
     return output.move(-1, 1)
 
 
-def _require_shapes(b: Builder, x: View, weight: View, bias: View | None, groups: int) -> None:
+def _require_shapes(b: Builder, x: View, weight: View | Encoded, bias: View | None, groups: int) -> None:
     b.require_floats(x, weight, bias)
-    b.require(x.rank == weight.rank == len(b.sizes) > 2, "its input has no batch")
+    b.require(x.rank == len(weight.sizes) == len(b.sizes) > 2, "its input has no batch")
     b.require(is_static(groups, *weight.sizes), "its weight's size is dynamic")
     b.require(groups > 0 and weight.sizes[0] % groups == 0, "its geometry is invalid")
 
@@ -96,38 +118,35 @@ def _require_shapes(b: Builder, x: View, weight: View, bias: View | None, groups
 def _require_moderate(b: Builder, weight: View) -> None:
     """Some of torch's kernels skip the padding where we multiply zeros, and Winograd's transforms could overflow."""
     if weights.is_weight(weight):
-        b.shared.must_be_moderate.add(weight.buffer.weight)
+        b.shared.require(weight.buffer.weight, weights.is_moderate)
 
 
-def _direct(b: Builder, source: View, filters: View, bias: View | None, output: View) -> None:
-    """`filters` is [group, output channel, input channel, taps]."""
-    groups, outputs, inputs = filters.sizes[:3]
-    b.require(groups == 1 or outputs >= _FEWEST_IN_A_GROUP, "its groups are too small")
-    b.require(b.dtype != torch.bfloat16 or not b.machine.has_bf16_products, "torch multiplies bf16 faster here")
+def _direct(b: Builder, source: View, panels: View, tile: Tile, epilogue: Expression, output: View) -> None:
+    """The panels are those of [group, output channel, taps, input channel]."""
+    groups = panels.sizes[0]
+    b.require(groups == 1 or output.sizes[-1] // groups >= _FEWEST_IN_A_GROUP, "its groups are too small")
 
-    def by_group(view: View, channels: int) -> View:
-        return view.unflatten(-1, groups, channels).move(-2, 0)
+    def by_group(view: View) -> View:
+        return view.unflatten(-1, groups, view.sizes[-1] // groups).move(-2, 0)
 
-    bias = bias and by_group(b.broadcast(bias, output.sizes), outputs)
-    output = by_group(output, outputs)
-    panels, tile = panels_of(b, filters.move(2, -1), 1)
-    add_product(b, output, with_bias(b, bias, output.sizes), by_group(source, inputs), panels, tile)
+    add_product(b, by_group(output), with_views(epilogue, by_group), by_group(source), panels, tile)
 
 
 def _depthwise(
-    b: Builder, image: View, weight: View, bias: View | None, output: View, stride: list[int], dilation: list[int]
+    b: Builder, image: View, weight: View, epilogue: Expression, output: View, stride: list[int], dilation: list[int]
 ) -> None:
     filters = weights.rearranged(b, weight.select(1, 0).move(0, -1), torch.float32)
     if filters.rank == 2:  # a 1d conv is a 2d conv of height one
         image, output, filters = image.insert(1), output.insert(1), filters.insert(0)
+        epilogue = with_views(epilogue, lambda view: view.insert(1))
         stride, dilation = [1, *stride], [1, *dilation]
     geometry = (stride[0], stride[1]), (dilation[0], dilation[1])
-    b.add(Depthwise(output, with_bias(b, bias, output.sizes), image, filters, *geometry))
+    b.add(Depthwise(output, epilogue, image, filters, *geometry))
 
 
-def _winograd_side(b: Builder, weight: View, output: View, groups: int) -> int | None:
-    """The side of the output tile that costs least, or None if a direct conv does."""
-    if not weights.is_weight(weight) or b.dtype != torch.float32:
+def _winograd_side(b: Builder, weight: View, output: View, groups: int, operand: torch.dtype) -> int | None:
+    """The side of the output tile that costs least, or None if a direct conv in `operand` does."""
+    if not weights.is_weight(weight):
         return None
     batch, height, width, outputs = map(evaluate, output.sizes)
     inputs, width = weight.sizes[1], weights.panel_vectors(b.machine, outputs) * b.machine.lanes
@@ -138,7 +157,8 @@ def _winograd_side(b: Builder, weight: View, output: View, groups: int) -> int |
         points = (side + 2) ** 2 if side else 9
         patches = batch * math.ceil(height / (side or 1)) * math.ceil(width / (side or 1))
         transforms = _TRANSFORM_COST * patches * (inputs * groups + outputs) if side else 0
-        return float(points * (inputs * outputs * math.hypot(patches, _WEIGHT_COST) + transforms))
+        products = inputs * outputs * math.hypot(patches, _WEIGHT_COST) / (1 if side else steps_per_word(operand))
+        return float(points * (products + transforms))
 
     best = min((None, 2, 4), key=cost)
     return None if best is None or _ignores_taps(weights.values_of(b, weight)) else best
@@ -150,7 +170,9 @@ def _ignores_taps(filters: Tensor) -> bool:
     return bool((is_used.any(1) & ~is_used.all(1)).any())
 
 
-def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View, margins: Margins, side: int) -> None:
+def _winograd(
+    b: Builder, x: View, weight: View, epilogue: Expression, output: View, margins: Margins, side: int
+) -> None:
     whole_patches = [
         (before, after + round_up(size, side) - size)
         for (before, after), size in zip(margins, output.sizes[1:3], strict=True)
@@ -185,7 +207,6 @@ def _winograd(b: Builder, x: View, weight: View, bias: View | None, output: View
     patches = b.temporary((slots, points * inputs + spare), torch.float32).unflatten(1, points, inputs)
     sums = b.temporary((points, panel_count * (slots * width + spare) + spare), torch.float32)
     sums = sums.unflatten(1, panel_count, slots * width + spare).unflatten(2, slots, width)
-    epilogue = with_bias(b, bias, output.sizes)
     b.add(Winograd(output, epilogue, image, magnitudes, panels, direct, patches, sums, tile, block))
 
 
@@ -223,7 +244,9 @@ def conv_transpose(b: Builder, x: View, weight: View, bias: View | None, *geomet
             target = target.narrow(1 + axis, offset, (counts[axis] - offset + step - 1) // step, step)
             source = source.narrow(1 + axis, margins[axis][0] + first_input - (taps - 1), 1)
         ones = [1] * count
-        _direct(b, windows(source, target.sizes[1:-1], filters.sizes[3:], ones, ones), filters, bias, target)
+        source = windows(source, target.sizes[1:-1], filters.sizes[3:], ones, ones)
+        epilogue = with_bias(b, Computed(), bias, target.sizes)
+        _direct(b, source, *panels_of(b, filters.move(2, -1), 1), epilogue, target)
     return output.move(-1, 1)
 
 

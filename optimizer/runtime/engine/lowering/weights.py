@@ -1,7 +1,9 @@
 """Weights as constants of the engine: copied, narrowed to 16 bits where that loses nothing, or packed into panels."""
 
 import math
+import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from frostfold.graph.nodes import fake
+from frostfold.graph.quantized import hadamard, rotated
 from frostfold.graph.tensors import materialized_strides
 from frostfold.runtime.engine.kernels.tile import Tile, most_vectors, steps_per_load
 from frostfold.runtime.engine.lowering.builder import Builder, Shared
@@ -20,6 +23,7 @@ from frostfold.runtime.engine.plan.views import Constant, View, Weight, dense
 # By the most vectors that a tile has room for: how much longer a product takes with that many, one fewer, and so on.
 _NARROW_TILE_COST = {4: (1.0, 1.02, 1.08, 1.5), 2: (1.0, 1.5)}
 _SAMPLED = 4096
+_LARGEST_NORM = 1e9
 
 
 def weight_view(shared: Shared, node: Node) -> View:
@@ -38,6 +42,26 @@ def weight_view(shared: Shared, node: Node) -> View:
     return view
 
 
+def unrotated(b: Builder, whole: View, width: int) -> View:
+    """A whole weight in fp32, with its Hadamard rotation undone. Only constants that derive from it may be read."""
+    key = ("unrotated", whole, width)
+    if key not in b.shared.constants:
+
+        def transform(weight: Tensor) -> Tensor:
+            result: Tensor = rotated(operator.call, weight.float(), weight.shape, hadamard(width), width)
+            return result
+
+        buffer = replace(whole.buffer, dtype=torch.float32, transform=transform)
+        b.shared.constants[key] = replace(whole, buffer=buffer, dtype=torch.float32)
+    view: View = b.shared.constants[key]
+    return view
+
+
+def is_moderate(weight: Tensor) -> bool:
+    """With a value that is huge or not finite, some kernels would differ from torch's."""
+    return not weight.is_floating_point() or float(torch.linalg.vector_norm(weight.float())) < _LARGEST_NORM
+
+
 def is_weight(view: View) -> bool:
     return isinstance(view.buffer, Weight) and is_static(view.offset, *view.sizes, *view.strides)
 
@@ -50,6 +74,8 @@ def values_of(b: Builder, view: View) -> Tensor:
 
 def _shown_by(view: View, whole: View, weight: Tensor) -> Tensor:
     """The part of a weight that the view shows. A negative stride reverses its dimension."""
+    if view.buffer.transform:
+        weight = view.buffer.transform(weight)
     if weight.stride() != whole.strides:
         weight = weight.new_empty_strided(whole.sizes, whole.strides).copy_(weight)
     reversed_dims = [dim for dim, stride in enumerate(view.strides) if stride < 0]
@@ -75,12 +101,13 @@ def derived(
         _shown_by(source, whole, weight).copy_(read_back(stored.view(sizes)).reshape(source.sizes))
         return weight
 
+    is_whole = source.covers_its_buffer() and min(source.strides) >= 0 and not source.buffer.transform
     buffer = Constant(
         dtype,
         math.prod(sizes),
         source.buffer.weight,
         lambda out, weight: fill(out.view(sizes), _shown_by(source, whole, weight)),
-        restore if read_back and source.covers_its_buffer() and min(source.strides) >= 0 else None,
+        restore if read_back and is_whole else None,
     )
     return dense(buffer, sizes)
 
@@ -96,9 +123,22 @@ def rearranged(b: Builder, view: View, dtype: torch.dtype) -> View:
     return result
 
 
+def row_sums(b: Builder, whole: View) -> View:
+    """For each output channel of a weight of integers, in fp32."""
+    key = ("row sums", whole)
+    if key not in b.shared.constants:
+
+        def fill(sums: Tensor, values: Tensor) -> None:
+            sums.copy_(torch.cat([rows.flatten(1).sum(1, dtype=torch.int32) for rows in values.split(256)]))
+
+        b.shared.constants[key] = derived(b, whole, whole.sizes[:1], torch.float32, fill, None)
+    result: View = b.shared.constants[key]
+    return result
+
+
 def narrowest_dtype(b: Builder, view: View) -> torch.dtype:
     """Many fp32 checkpoints hold only values of bf16 or fp16."""
-    if view.dtype != torch.float32 or b.shared.weights_may_change:
+    if view.dtype != torch.float32 or b.shared.weights_may_change or view.buffer.transform:
         return view.dtype
     weight = b.shared.weights[view.buffer.weight]
     flat = weight.permute(weight_view(b.shared, view.buffer.weight).memory_order).reshape(-1)
@@ -143,9 +183,15 @@ def packed(b: Builder, weight: View, batch_rank: int = 0, dtype: torch.dtype | N
     return result
 
 
+def packed_factors(b: Builder, factors: View) -> View:
+    """The scales or zeros of [column, group], as [panel, group, column]."""
+    is_loadable = factors.dtype == torch.float16 and b.machine.converts_fp16
+    return packed(b, factors, dtype=torch.float16 if is_loadable else torch.float32)[0]
+
+
 def _by_column(panels: Tensor) -> Tensor:
     """A view of [batch, panel, column in the panel, load], in which one element holds the steps of a load."""
-    return (panels.view(torch.int32) if steps_per_load(panels.dtype) == 2 else panels).mT
+    return (panels.view(torch.int32) if steps_per_load(panels.dtype) > 1 else panels).mT
 
 
 def fill_panels(panels: Tensor, matrix: Tensor) -> None:

@@ -59,6 +59,7 @@ class Compiler:
     def __init__(self, machine: Machine) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
         self._machine = machine
         self._target = self._target_machine()
         self._process = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._target_machine())

@@ -28,6 +28,8 @@ ELEMENTS = {
     torch.bfloat16: INT16,
     torch.int64: INT,
     torch.int32: INT32,
+    torch.int16: INT16,
+    torch.int8: INT8,
     torch.uint8: INT8,
     torch.bool: INT8,
 }
@@ -147,6 +149,12 @@ class Value:
     def cast(self, instruction: str, element: Any) -> Value:
         return Value(getattr(_builder(), instruction)(self.ir, _shaped(element, self.lanes)))
 
+    def reinterpret(self, element: Any) -> Value:
+        """The same bits, as a vector of wider or narrower integers."""
+        return Value(
+            _builder().bitcast(self.ir, _shaped(element, self.lanes * self.ir.type.element.width // element.width))
+        )
+
     def is_nan(self) -> Value:
         return ~self.equals(self)
 
@@ -212,6 +220,22 @@ def math_function(name: str, *operands: Operand) -> Value:
 
 def fma(left: Operand, right: Operand, addend: Operand) -> Value:
     return math_function("fmuladd", left, right, addend)
+
+
+def add_dot_products(total: Value, left: Value, right: Value, dtype: torch.dtype) -> Value:
+    """Each 32-bit lane of `left` holds several numbers of `dtype`, and each of `right` as many signed ones.
+
+    This is assembly, since LLVM would reorder sums of integers until they no longer fit the registers.
+    """
+    kind, operands = total.ir.type, [total.ir, left.ir, right.ir]
+    signature = ir.FunctionType(kind, [operand.type for operand in operands])
+    if dtype == torch.int16 and not machine().has_int8_products:
+        pair = ir.FunctionType(kind, [left.ir.type, right.ir.type])
+        products = _builder().asm(pair, "vpmaddwd $2, $1, $0", "=v,v,v", operands[1:], side_effect=False)
+        return Value(_builder().asm(pair, "vpaddd $2, $0, $0", "=v,0,v", [total.ir, products], side_effect=False))
+    name = {torch.uint8: "vpdpbusd", torch.int16: "vpdpwssd", torch.bfloat16: "vdpbf16ps"}[dtype]
+    text = f"{'' if total.lanes == 16 else '{vex} '}{name} $3, $2, $0"
+    return Value(_builder().asm(signature, text, "=v,0,v,v", operands, side_effect=False))
 
 
 def call(address: Value, *arguments: Operand, result: Any = _VOID) -> Value:

@@ -50,6 +50,9 @@ class Constant(Buffer):
 class Weight(Constant):
     """A weight in its own layout. Kernels that want another derive a constant of their own from it."""
 
+    #: If this is a function of the stored weight, and not the weight itself: that function.
+    transform: Callable[[Tensor], Tensor] | None = None
+
 
 @dataclass(frozen=True)
 class View:

@@ -5,7 +5,8 @@ from frostfold.analysis.ops import named, with_trait
 from frostfold.common.op_traits import OpTable, Trait
 from frostfold.common.op_traits import register as register_op_traits
 from frostfold.graph.nodes import arguments, aten, dtype, fake, has, is_static, is_tensor, operand, rank, shape
-from frostfold.precision.format import Calibrated, Format
+from frostfold.precision.costs import Rates
+from frostfold.precision.format import Format, Specimen
 from frostfold.precision.formats import register_format
 from frostfold.rewriting import build
 from frostfold.rewriting.driver import run_to_fixed_point
@@ -21,7 +22,6 @@ from frostfold.targets.target import Target
 
 __all__ = [
     "Backend",
-    "Calibrated",
     "Certainty",
     "Compiled",
     "Format",
@@ -29,11 +29,13 @@ __all__ = [
     "OpTable",
     "Portable",
     "Provider",
+    "Rates",
     "Refusal",
     "Region",
     "Replacement",
     "Rewriter",
     "Rule",
+    "Specimen",
     "Target",
     "Trait",
     "arguments",

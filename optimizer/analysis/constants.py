@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.analysis.effects import Effects, has_data_dependent_size, is_kept
-from frostfold.graph.nodes import SYMBOLIC_SCALARS, dtype, fake, is_getitem, is_tensor, operand, rank, symbols
+from frostfold.graph.nodes import SYMBOLIC_SCALARS, aten, dtype, fake, is_getitem, is_tensor, operand, rank, symbols
 from frostfold.graph.program import Program
 
 _UNPACKING = ops.named("bitwise_right_shift __rshift__ bitwise_left_shift __lshift__ bitwise_and __and__")
@@ -119,5 +119,24 @@ class Constants:
         stored = [source for source in node.all_input_nodes if is_tensor(source) and source in self._from_weights]
         if node.target.overloadpacket in _UNPACKING:
             return dtype(node) != torch.bool and operand(node) in stored and rank(node) > 1
+        if stored and _readies_decoding(node):
+            return True
+        if dtype(node).is_floating_point and any(dtype(source) == torch.int16 for source in stored):
+            return True
         low_bit = (dtype(source).itemsize == 1 and dtype(source) != torch.bool for source in stored)
         return dtype(node).itemsize > 1 and any(low_bit)
+
+
+def _readies_decoding(node: Node) -> bool:
+    """Whether it cuts stored integers into groups, or widens their scales. The engine looks for both as they are."""
+
+    def decodes(user: Node) -> bool:
+        if user.target not in (aten.mul.Tensor, aten.sub.Tensor) or not is_tensor(levels := user.args[0]):
+            return False
+        return dtype(operand(user)) in (torch.int8, torch.int16) or (levels is not node and decodes(operand(user)))
+
+    if node.target is aten._to_copy.default:
+        is_step = dtype(node) == torch.float32 and dtype(operand(node)) in (torch.bfloat16, torch.float16)
+    else:
+        is_step = node.target in (aten.reshape.default, aten.view.default) and dtype(node) == torch.int8
+    return is_step and any(map(decodes, node.users))

@@ -19,7 +19,7 @@ from frostfold.pipeline.pass_manager import run_passes
 from frostfold.pipeline.planning import Planner
 from frostfold.pipeline.repair import repairs_before_lowering
 from frostfold.precision.observers import MinMax
-from frostfold.precision.planner import PrecisionPlanner, needs_calibration, new_calibrator
+from frostfold.precision.planner import PrecisionPlanner, new_calibrator, uses_calibration
 from frostfold.serialization.sources import Source, open_source
 
 
@@ -57,8 +57,9 @@ class Observed:
 def observe(source: Source, **options: Unpack[ObserveOptions]) -> Observed:
     """Rewrite a program, and put an observer before each layer. The precision is int8 unless another is given."""
     chosen = prepare({**options, "precision": options.get("precision") or "int8"}, ObserveOptions)
-    if not needs_calibration(chosen):
-        raise UnusableInput(f"observe serves the precisions int8 and auto. '{chosen.precision}' needs no calibration.")
+    if not uses_calibration(chosen):
+        served = "int8, int4-weights and auto"
+        raise UnusableInput(f"observe serves the precisions {served}. '{chosen.precision}' needs no calibration.")
     return Observed(source, Planner(open_source(source, chosen), chosen, precision=PrecisionPlanner(chosen)))
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 #: What the help lists. The registries, which need torch and may hold more, decide what is accepted.
 TARGETS = ("portable", "cpu", "cuda")
-PRECISIONS = ("original", "bf16", "fp16", "int8", "auto")
+PRECISIONS = ("original", "int16", "bf16", "fp16", "int8-weights", "int8", "int4-weights", "auto")
 OBSERVERS = ("minmax", "clipping")
 WEIGHT_MODES = ("both", "embedded", "external")
 
@@ -122,12 +122,18 @@ class Options:
     )
     precision: str = _choice("--precision", PRECISIONS, "Of linear and conv layers. int8 and auto need --inputs.")
     max_error: float | None = _option(
-        None, Flag("--max-error", "The relative L2 error that a lower precision may cost.  [default: 0.02]", "E", float)
+        None,
+        Flag(
+            "--max-error",
+            "The relative L2 error that a lower precision may cost.  [default: 0.02, or more for weights alone]",
+            "E",
+            float,
+        ),
     )
     #: Whether `max_error` is the user's, and not the default of the precision.
     has_given_budget: bool = _option(False)
     #: None once it is known that the precision calibrates nothing.
-    observer: str | None = _choice("--observer", OBSERVERS, "How static int8 ranges are found.")
+    observer: str | None = _choice("--observer", OBSERVERS, "Which range of each input channel int8 evens out.")
     exact: bool = _switch("--exact", "Keep only rewrites whose results are bit-identical.")
     skip: tuple[str, ...] = _repeatable("--skip", "RULE", "Turn a rule off.")
     keep: tuple[str | Callable[[Node], bool], ...] = _repeatable(

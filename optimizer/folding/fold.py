@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
 from frostfold.analysis.effects import Effects, is_kept
@@ -79,10 +78,7 @@ def fold(program: Program, effects: Effects, split: Split, evaluator: Evaluator)
     # A new name must be neither that of a weight nor that of a module around one.
     paths = (name.split(".") for name in names.values())
     taken = Counter({".".join(parts[:end]) for parts in paths for end in range(len(parts) + 1)})
-    leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
-    after_buffers = next(
-        n for n in program.graph.nodes if n not in program.inputs or program.inputs[n].kind not in leading
-    )
+    after_buffers = program.after_buffers()
     folded_weights = [
         _store(program, node, _readable_name(producers, sources, taken), after_buffers, fresh=node in split.fresh)
         for node, producers in zip(split.folded, _producers_of_each(constant_graph), strict=True)

@@ -174,6 +174,22 @@ class Program:
         self.inputs[node] = InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, persistent=True)
         return node
 
+    def add_tensor(self, name: str, tensor: torch.Tensor) -> Node:
+        """A new buffer with its value. Its name is made unique."""
+        taken = {path.partition(".")[0] for path in self.weights.values()}
+        while name in taken:
+            name += "_"
+        node = self.add_buffer(name, self.fakes.tensor(tensor, tensor.shape, tensor.stride()), self.after_buffers())
+        self.tensors[node] = tensor
+        return node
+
+    def after_buffers(self) -> Node:
+        """The node before which a new buffer belongs."""
+        leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
+        return next(
+            node for node in self.graph.nodes if node not in self.inputs or self.inputs[node].kind not in leading
+        )
+
     def remove_weight(self, node: Node) -> None:
         self.graph.erase_node(node)
         del self.inputs[node]

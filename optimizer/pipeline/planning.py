@@ -24,7 +24,7 @@ from frostfold.pipeline.names import known_rules
 from frostfold.pipeline.pass_manager import run_passes
 from frostfold.pipeline.summarize import folded_values, summary_of, unfolded_nodes, warnings_about
 from frostfold.precision.formats import ORIGINAL
-from frostfold.precision.planner import PrecisionPlanner, needs_calibration
+from frostfold.precision.planner import PrecisionPlanner, uses_calibration
 from frostfold.report.records import Report
 from frostfold.rewriting.journal import Journal
 from frostfold.serialization import serde
@@ -122,6 +122,6 @@ class Planner:
         warnings = warnings_about(self.original)
         if self.precision and done.precision_record:
             warnings += self.precision.warnings(done.precision_record)
-        if self.options.inputs and not self.options.verify and not needs_calibration(self.options):
+        if self.options.inputs and not self.options.verify and not uses_calibration(self.options):
             warnings.append("--inputs was not used, since nothing was verified or calibrated.")
         return warnings

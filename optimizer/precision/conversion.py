@@ -1,15 +1,15 @@
 """Rewrites each layer to the format that was chosen for it."""
 
+from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
-from frostfold.graph.nodes import aten, module_path, shape
-from frostfold.graph.program import Program
-from frostfold.precision.format import FP32, Calibrated, Format
+from frostfold.graph.nodes import aten, byte_size, module_path, shape
+from frostfold.precision.format import FP32, Format
 from frostfold.precision.layers import fp32_layers, fp32_tables
-from frostfold.precision.sensitivity import Sensitivity
 from frostfold.report.records import LayerPrecision
 from frostfold.rewriting import rules
 from frostfold.rewriting.driver import run_to_fixed_point
@@ -20,54 +20,49 @@ from frostfold.rewriting.rule import Replacement, Rule
 NAME = "precision"
 
 
+@dataclass(frozen=True)
+class Choice:
+    """The format of one layer or table, with what calibration and the estimates found for it."""
+
+    format: Format
+    fit: Any = None
+    error: float | None = None
+    microseconds_saved: float | None = None
+
+
+@dataclass(frozen=True)
 class Conversion:
-    """The formats that one plan's layers are to get. Making it adds the calibrated statistics to the program."""
+    """The choices for one plan, by the names of nodes. A choice of None keeps a layer in fp32 on purpose."""
 
-    def __init__(self, g: Rewriter, choices: Mapping[str, Format], sensitivity: Sensitivity | None) -> None:
-        self._tables = fp32_tables(g)
-        weights = self._tables | {layer.node: layer.weight for layer in fp32_layers(g)}
-        self._weight_shapes = {node: list(shape(weights[node])) for node in g.program.graph.nodes if node in weights}
-        self._formats = {node: choices[node.name] for node in self._weight_shapes if node.name in choices}
-        self._tradeoffs = sensitivity.tradeoffs if sensitivity else {}
-
-        fits = sensitivity.fits if sensitivity else {}
-        self._calibrated: dict[Node, Calibrated] = {}
-        for node, number_format in self._formats.items():
-            if fit := fits.get(node.name, {}).get(number_format.name):
-                named = fit.statistics().items()
-                stored = {name: _add_weight(g.program, f"{node.name}_{name}", tensor) for name, tensor in named}
-                self._calibrated[node] = Calibrated(fit, stored)
+    choices: Mapping[str, Choice | None]
 
     def apply(self, g: Rewriter) -> list[LayerPrecision]:
-        """`g` must be newer than this conversion, so that it knows the statistics for constants."""
-        run_to_fixed_point(g, (Rule(NAME, LAYERS | {aten.embedding}, False, self._convert),))
-        records = [self._record(node) for node in self._weight_shapes]
-        tidying = dict.fromkeys(rule for each in self._formats.values() for rule in each.rules)
+        tables = fp32_tables(g)
+        weights = tables | {layer.node: layer.weight for layer in fp32_layers(g)}
+        shapes = {node: list(shape(weights[node])) for node in g.program.graph.nodes if node in weights}
+        chosen = {node: choice for node in shapes if (choice := self.choices.get(node.name))}
+
+        def convert(g: Rewriter, node: Node) -> Replacement:
+            if node not in chosen:
+                return None
+            if node in tables:
+                return chosen[node].format.embedding(g, node, tables[node])
+            layer = read_layer(g, node)
+            return None if layer is None else chosen[node].format.layer(g, layer, chosen[node].fit)
+
+        # Each reader of a shared weight encodes it, and the clean-up then merges the equal copies.
+        readers = Counter(weights[node] for node in chosen)
+        with g.borrowing(sum(byte_size(weight) * (count - 1) for weight, count in readers.items())):
+            run_to_fixed_point(g, (Rule(NAME, LAYERS | {aten.embedding}, False, convert),))
+        records = [self._record(node, sizes) for node, sizes in shapes.items()]
+        tidying = dict.fromkeys(rule for choice in chosen.values() for rule in choice.format.rules)
         run_to_fixed_point(g, (*rules.CLEANUP, *tidying))
         return records
 
-    def _convert(self, g: Rewriter, node: Node) -> Replacement:
-        if node not in self._formats:
-            return None
-        if node in self._tables:
-            return self._formats[node].embedding(g, node, self._tables[node])
-        layer = read_layer(g, node)
-        return None if layer is None else self._formats[node].layer(g, layer, self._calibrated.get(node))
-
-    def _record(self, node: Node) -> LayerPrecision:
-        is_converted = node._erased and node in self._formats
-        precision = self._formats[node].name if is_converted else FP32
-        scheme = str(self._calibrated[node].fit) if is_converted and node in self._calibrated else ""
-        error = saved = None
-        if tradeoff := self._tradeoffs.get(node.name):
-            times, error = tradeoff.microseconds, tradeoff.errors[precision]
-            saved = round(times[FP32] - times[precision], 1) if precision in times else None
-        return LayerPrecision(node.name, module_path(node), self._weight_shapes[node], precision, scheme, error, saved)
-
-
-def _add_weight(program: Program, name: str, tensor: Tensor) -> Node:
-    tensor = tensor.contiguous()
-    value = program.fakes.tensor(tensor, tensor.shape, tensor.stride())
-    node = program.add_buffer(name, value, before=program.user_inputs[0])
-    program.tensors[node] = tensor
-    return node
+    def _record(self, node: Node, sizes: list[int]) -> LayerPrecision:
+        place, choice = (node.name, module_path(node), sizes), self.choices.get(node.name)
+        if choice is None or not node._erased:
+            was_weighed = choice is None and node.name in self.choices
+            return LayerPrecision(*place, FP32, "", *([0.0, 0.0] if was_weighed else []))
+        scheme = "" if choice.fit is None else str(choice.fit)
+        return LayerPrecision(*place, choice.format.name, scheme, choice.error, choice.microseconds_saved)

@@ -1,6 +1,8 @@
 """What a number format is."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from frostfold.graph.scratch import Scratch
+from frostfold.precision.costs import Processor, Rates
 from frostfold.precision.observers import MinMax
 from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rewriter import Rewriter
@@ -19,75 +22,56 @@ FP32 = "fp32"
 LayerFunction = Callable[[Tensor], Tensor]
 
 
-class Fit(Protocol):
-    """What calibration settled for one layer in one format. The report shows its `str`."""
-
-    def statistics(self) -> Mapping[str, Tensor]:
-        """The tensors that the layer is built from, by name. Each becomes a weight of the program."""
-
-
 @dataclass(frozen=True)
-class Calibrated:
-    """A fit, with the placeholder that holds each of its statistics."""
+class Specimen:
+    """A layer with its values, and what calibration saw of its input."""
 
-    fit: Any
-    statistics: Mapping[str, Node]
-
-
-@dataclass(frozen=True)
-class Benchmark:
-    """A kernel to be timed on made-up data. Benchmarks with equal keys take equally long."""
-
-    key: str
-    set_up: Callable[[], list[Callable[[], Any]]]
-    #: A large layer is timed on a part. The whole takes this many times as long.
-    scale: float = 1.0
-
-
-class Trial(Protocol):
-    """Runs single layers in a format, as `frostfold.load` would, so that `auto` can weigh its error and its time."""
-
-    #: The share of a layer's time that the format must save. A timing leaves out epilogues and neighbours' casts.
-    least_saving: float
-
-    def function(
-        self, layer: Layer, weight: Tensor, bias: Tensor | None, fit: Any, scratch: Scratch | None
-    ) -> LayerFunction:
-        """With `scratch`, it must keep nothing large in memory between calls."""
-
-    def benchmark(self, layer: Layer, fit: Any) -> Benchmark | None:
-        """None if this processor has no kernel for the format."""
+    layer: Layer
+    weight: Tensor
+    bias: Tensor | None
+    observer: MinMax
+    #: Holds what a format derives from the weight, so that memory stays bounded.
+    scratch: Scratch
 
 
 class Format(Protocol):
     """A way to store and compute fp32 layers in fewer bits. Derive from it to get the defaults.
 
     A format only adds nodes. Those that encode a weight fold, and those that decode it stay in the graph. So a file
-    holds ATen ops, which are right on any processor, and a mark tells `load` which kernel may replace them.
+    holds ATen ops, which are right on any processor, and `load` replaces those that it has a kernel for.
     """
 
     #: What `--precision` takes, in lower case.
     name: str
     #: The relative L2 error that it may cost if `--max-error` is not given.
     default_budget: float = 0.02
-    #: Whether it needs real inputs, from which `fit` then learns.
+    #: Whether `fit` learns from real inputs, and whether the format cannot do without them.
+    uses_calibration: bool = False
     needs_calibration: bool = False
+    #: Takes the tables, the layers that this format does not suit, and after calibration the most sensitive ones.
+    finer: Format | None = None
     #: These clean up between layers, once all are converted.
     rules: tuple[Rule, ...] = ()
-    #: `auto` chooses among the formats that have one.
-    trial: Trial | None = None
 
-    def calibrates(self, layer: Layer) -> bool:
-        """Whether calibration should observe this layer's input."""
-        return self.needs_calibration
+    def suits(self, layer: Layer) -> bool:
+        """Whether `auto` may choose it for this layer, and whether the layer need not go to the `finer` format."""
+        return True
 
-    def fit(self, layer: Layer, weight: Tensor, observer: MinMax) -> Fit | None:
-        """None if the format cannot serve the layer with what the observer saw."""
+    def fit(self, specimen: Specimen) -> Any:
+        """Whatever `layer` and `emulate` need to know from calibration. The report shows its `str`."""
         return None
 
-    def layer(self, g: Rewriter, layer: Layer, calibrated: Calibrated | None) -> Node:
-        """Build the layer in this format, with an fp32 result, or raise `Refusal`."""
+    def layer(self, g: Rewriter, layer: Layer, fit: Any) -> Node:
+        """Build the layer with an fp32 result, or raise `Refusal`. `fit` is None if nothing was learned."""
 
     def embedding(self, g: Rewriter, node: Node, table: Node) -> Node | None:
         """The same for a lookup in a constant table. None leaves it as it is."""
+        return None
+
+    def rates(self, processor: Processor, layer: Layer) -> Rates | None:
+        """How fast `frostfold.load` runs the layer. `auto` chooses among the formats that have this and `emulate`."""
+        return None
+
+    def emulate(self, specimen: Specimen, fit: Any) -> LayerFunction | None:
+        """The layer in torch, with all the rounding that it may get."""
         return None

@@ -31,12 +31,12 @@ StandIn = Callable[[Tensor], Tensor | None]
 class InstrumentedProgram:
     """A folded copy of the program, in which each of `layers` first offers its input to a stand-in."""
 
-    def __init__(self, program: Program, layers: list[Node]) -> None:
+    def __init__(self, program: Program, layers: list[Node], scratch: Scratch) -> None:
         twin, cpu = program.copy(), torch.device("cpu")
         twins = dict(zip(program.graph.nodes, twin.graph.nodes, strict=True))
         effects = Effects(twin)
         division = split(twin, Constants(twin, effects), sys.maxsize)
-        values, scratch = fold(twin, effects, division, Evaluator(twin.tensors, cpu)).values(), Scratch()
+        values = fold(twin, effects, division, Evaluator(twin.tensors, cpu)).values()
         folded = {node: scratch.hold(value) for node, value in values}
         self._values = twin.tensors | folded
         self._twins = twins
@@ -55,13 +55,14 @@ class InstrumentedProgram:
         return op(*args, **kwargs) if result is None else result
 
     def __call__(self, case: Case, stand_ins: Mapping[str, StandIn]) -> list[Tensor]:
-        """The tensors that it returns. Every call starts from the same state and the same random seed."""
+        """The tensors that it returns, and its state. Every call starts from the same state and random seed."""
         self._stand_ins = stand_ins
         cpu = torch.device("cpu")
         inputs = [value.clone() if isinstance(value, Tensor) else value for value in case.inputs]
+        state = clone_together(self._state)
         with seeded(cpu, 0), full_precision(cpu):
             try:
-                outputs = self._bind(self._values | self._other_values() | clone_together(self._state))(*inputs)
+                outputs = self._bind(self._values | self._other_values() | state)(*inputs)
             except (RuntimeError, IndexError) as error:
                 raise UnusableInput(f"--inputs: the program fails on {case.label}: {first_line(error)}") from error
-        return [output for output in outputs if isinstance(output, Tensor)]
+        return [output for output in (*outputs, *state.values()) if isinstance(output, Tensor)]

@@ -1,9 +1,13 @@
 """The nodes that can change precision."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 from torch.fx import Node
 
-from frostfold.graph.nodes import aten, dtype, shape
+from frostfold.analysis import ops
+from frostfold.graph.nodes import arguments, aten, dtype, shape
 from frostfold.rewriting.matchers.layers import Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
 
@@ -22,3 +26,18 @@ def fp32_tables(g: Rewriter) -> dict[Node, Node]:
             if table in g.constants and 0 not in shape(table):
                 tables[node] = table
     return tables
+
+
+def is_depthwise(layer: Layer) -> bool:
+    return layer.geometry.groups > 1 and shape(layer.weight)[1] == 1
+
+
+def shares_weight(layer: Layer) -> bool:
+    """Whether another node reads the weight too, so that it must be encoded without regard to this layer's input."""
+    return len(ops.readers(layer.weight)) > 1
+
+
+def run_layer(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    op: Any = layer.node.target
+    result: Tensor = op(**arguments(layer.node) | {"input": x, "weight": weight, "bias": bias})
+    return result

@@ -1,32 +1,34 @@
-"""Observers watch a layer's input during calibration, and say which range its 256 levels should cover."""
+"""Observers watch a layer's input during calibration."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from frostfold.graph.levels import TOP, Levels, step_for
+from frostfold.graph.scratch import Scratch
 
-_ROWS_PER_CALL, _MOST_CALLS = 32, 16
-_EXTREMES = 2048
+_ROWS_PER_CALL, _MOST_ROWS = 256, 4096
+_SHARE_CLIPPED = 0.005
 
 
 class MinMax:
-    """Covers all that it saw. It also keeps each channel's range and mean, and some rows to try schemes on."""
+    """Keeps each channel's range and mean, and a sample of the rows."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, scratch: Scratch) -> None:
+        self.calls = self.count = 0
         self.low, self.high = torch.tensor(math.inf), torch.tensor(-math.inf)
         self._sum = torch.zeros((), dtype=torch.float64)
+        self._scratch = scratch
         self._samples: list[Tensor] = []
 
     def record(self, rows: Tensor) -> None:
         """`rows` has one column for each channel."""
+        self.calls += 1
         self.count += len(rows)
         self.low, self.high = self.low.minimum(rows.amin(0)), self.high.maximum(rows.amax(0))
         self._sum = self._sum + rows.sum(0)
-        if len(self._samples) < _MOST_CALLS:
-            self._samples.append(rows[:: math.ceil(len(rows) / _ROWS_PER_CALL)].clone())
+        if sum(map(len, self._samples)) < _MOST_ROWS:
+            self._samples.append(self._scratch.hold(some_rows(rows, _ROWS_PER_CALL).bfloat16()))
 
     @property
     def mean(self) -> Tensor:
@@ -34,46 +36,30 @@ class MinMax:
 
     @property
     def sample(self) -> Tensor:
-        return torch.cat(self._samples)
+        return torch.cat(self._samples).float()
 
     @property
     def is_usable(self) -> bool:
         """Whether it saw any values, and only finite ones."""
         return bool((self.high - self.low).isfinite().all() and self.mean.isfinite().all())
 
-    def levels(self) -> Levels:
-        low, high = min(float(self.low.min()), 0.0), max(float(self.high.max()), 0.0)
-        zero = min(max(round(TOP * low / (low - high)), 1), TOP - 1) if low else 0
-        step = step_for(low, high, zero)
-        return Levels(zero, step, step)
+    def reach(self, centre: Tensor) -> Tensor:
+        """How far from `centre` each channel goes."""
+        return torch.maximum(self.high - centre, centre - self.low)
 
 
 class Clipping(MinMax):
-    """Gives up the rarest extremes for finer steps, as far as that lowers the squared error."""
+    """Leaves the rarest extremes out of a channel's reach."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._extremes = torch.zeros(0)
-        self._nonzero = 0
+    def reach(self, centre: Tensor) -> Tensor:
+        distances = (self.sample - centre).abs()
+        return distances.topk(math.ceil(len(distances) * _SHARE_CLIPPED) + (len(distances) > 1), 0).values[-1]
 
-    def record(self, rows: Tensor) -> None:
-        super().record(rows)
-        self._nonzero += int(rows.count_nonzero())
-        values = torch.cat([self._extremes, rows.flatten()])
-        self._extremes = values[values.abs().topk(min(_EXTREMES, len(values)), sorted=False).indices]
 
-    def levels(self) -> Levels:
-        whole = super().levels()
-        zero, smallest_known = whole.zero, float(self._extremes.abs().min())
-
-        def squared_error(step: float) -> float:
-            clipped = self._extremes - self._extremes.clamp(-zero * step, (TOP - zero) * step)
-            return float(clipped.square().sum()) + self._nonzero * step**2 / 12
-
-        steps = (whole.step * percent / 100 for percent in range(20, 100, 2))
-        # A limit below the extremes that were kept would clip values whose cost is unknown.
-        known = (step for step in steps if step * min(zero or TOP, TOP - zero) >= smallest_known)
-        return Levels(zero, min((whole.step, *known), key=squared_error), whole.step)
+def some_rows(rows: Tensor, count: int) -> Tensor:
+    """The same ones on every run. A fixed stride could fall on the same token of each sequence."""
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
+    return rows[order[:count]]
 
 
 OBSERVERS = {"minmax": MinMax, "clipping": Clipping}

@@ -9,14 +9,15 @@ from frostfold.common.options import Options
 from frostfold.graph.cases import Case
 from frostfold.graph.program import Program
 from frostfold.graph.sample_inputs import InputMaker
-from frostfold.precision import search
+from frostfold.precision import costs
 from frostfold.precision.calibration import Calibrator
-from frostfold.precision.conversion import Conversion
-from frostfold.precision.format import FP32, Format
+from frostfold.precision.choosing import Chooser, one_format
+from frostfold.precision.conversion import Choice, Conversion
+from frostfold.precision.format import FP32
 from frostfold.precision.formats import AUTO, formats_for
-from frostfold.precision.layers import fp32_layers, fp32_tables
 from frostfold.precision.observers import OBSERVERS
-from frostfold.precision.sensitivity import Sensitivity
+from frostfold.precision.speed_advice import NO_ENGINE, NOTHING_FASTER, speed_warnings
+from frostfold.precision.trials import Trials
 from frostfold.report.records import LayerPrecision, Precision
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.targets import target_named
@@ -24,17 +25,21 @@ from frostfold.targets import target_named
 # The share of the budget that `auto` fills on the calibration inputs. The rest is for inputs that it has not seen.
 # If a choice fails verification, `auto` takes the next share. These do not follow the size of the miss, since one
 # touchy input can miss by far and be cured by a small change. The last leaves every layer in fp32.
-_AIMS = (0.8, 0.64, 0.51, 0.41, 0.33, 0.0)
+_AIMS = (0.92, 0.7, 0.5, 0.25, 0.0)
 _HELD_OUT_EVERY = 4
 
 
-def needs_calibration(options: Options) -> bool:
+def uses_calibration(options: Options) -> bool:
+    return any(each.uses_calibration or each.needs_calibration for each in formats_for(options.precision))
+
+
+def _needs_calibration(options: Options) -> bool:
     return any(each.needs_calibration for each in formats_for(options.precision))
 
 
 def with_format_defaults(options: Options) -> Options:
     """The options with the budget that the precision implies, and with no observer unless it calibrates."""
-    if not needs_calibration(options):
+    if not _needs_calibration(options):
         if options.observer not in (None, OBSERVER_NAMES[0]):
             raise UnusableInput("--observer serves --precision int8 and auto.")
         options = replace(options, observer=None)
@@ -43,10 +48,14 @@ def with_format_defaults(options: Options) -> Options:
     return options
 
 
+def _is_for_cpu(g: Rewriter, options: Options) -> bool:
+    return g.program.device == "cpu" and target_named(options.target).device == "cpu"
+
+
 def new_calibrator(g: Rewriter, options: Options) -> Calibrator:
-    if g.program.device != "cpu" or target_named(options.target).device != "cpu":
+    if not _is_for_cpu(g, options):
         raise UnusableInput(f"--precision {options.precision} is for the CPU. On a GPU, use bf16 or fp16.")
-    return Calibrator(g, formats_for(options.precision), OBSERVERS[options.observer or OBSERVER_NAMES[0]])
+    return Calibrator(g, OBSERVERS[options.observer or OBSERVER_NAMES[0]])
 
 
 class PrecisionPlanner:
@@ -62,13 +71,14 @@ class PrecisionPlanner:
         """A `calibrator` has already run on the cases in `calibration`."""
         self._options, self._formats = options, formats_for(options.precision)
         self._calibration, self._held_out = list(calibration), list(held_out)
-        self._sensitivity = None if calibrator is None else Sensitivity(calibrator, options.progress)
+        self._chooser = None if calibrator is None else self._new_chooser(calibrator)
+        self._speed_warnings: list[str] = []
         self._failed_choices = 0
 
     @classmethod
     def of(cls, original: Program, options: Options) -> "PrecisionPlanner":
         """With the user's inputs divided between calibration and those that are held out."""
-        if not needs_calibration(options):
+        if not _needs_calibration(options) and not (uses_calibration(options) and options.inputs):
             return cls(options)
         maker = InputMaker(original)
         if options.inputs is None:
@@ -80,25 +90,25 @@ class PrecisionPlanner:
 
     def choose(self, g: Rewriter) -> Conversion:
         options = self._options
-        if self._calibration and self._sensitivity is None:
+        if self._calibration and self._chooser is None:
             options.progress("Calibrating")
             calibrator = new_calibrator(g, options)
             calibrator.calibrate(self._calibration)
-            self._sensitivity = Sensitivity(calibrator, options.progress)
-        if self._sensitivity and options.precision == AUTO:
-            choices = self._search(self._sensitivity)
-        else:
-            nodes = (*(layer.node for layer in fp32_layers(g)), *fp32_tables(g))
-            choices = {node.name: self._formats[0] for node in nodes}
-        return Conversion(g, choices, self._sensitivity)
+            self._chooser = self._new_chooser(calibrator)
+        if self._chooser and options.precision == AUTO:
+            aim = _AIMS[self._failed_choices] * (options.max_error or 0.0)
+            return Conversion(self._chooser.fastest(g, self._formats, aim))
+        (wanted,) = self._formats
+        if _is_for_cpu(g, options):
+            processor = costs.this_processor()
+            self._speed_warnings = speed_warnings(g, wanted, processor) if processor else [NO_ENGINE]
+        if self._chooser:
+            return Conversion(self._chooser.fitted(g, wanted))
+        return Conversion({name: Choice(each) for name, each in one_format(g, wanted).items()})
 
-    def _search(self, sensitivity: Sensitivity) -> dict[str, Format]:
-        self._options.progress("Choosing")
-        by_name = {each.name: each for each in self._formats}
-        ladder = {each.name: each.trial.least_saving for each in self._formats if each.trial}
-        aim = _AIMS[self._failed_choices] * (self._options.max_error or 0.0)
-        chosen = search.choose(sensitivity.tradeoffs, ladder, sensitivity.error_of, aim)
-        return {layer: by_name[precision] for layer, precision in chosen.items()}
+    def _new_chooser(self, calibrator: Calibrator) -> Chooser:
+        progress = self._options.progress
+        return Chooser(Trials(calibrator, progress), costs.this_processor(), progress)
 
     def leave_more_margin(self) -> bool:
         """Call this when a choice was over the budget. Returns whether the next one can differ."""
@@ -118,6 +128,10 @@ class PrecisionPlanner:
             )
         if self._failed_choices:
             found.append("The first choice of precisions was over the budget, so auto chose again with more margin.")
-        if self._options.precision != AUTO and all(layer.precision == FP32 for layer in record.layers):
+        if any(layer.precision != FP32 for layer in record.layers):
+            found += self._speed_warnings
+        elif self._options.precision == AUTO:
+            found.append(NOTHING_FASTER if costs.this_processor() else NO_ENGINE)
+        else:
             found.append(f"No layer could be converted to {self._options.precision}, so the precision is unchanged.")
         return found

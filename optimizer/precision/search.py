@@ -1,57 +1,63 @@
 """`auto`: takes the steps that save the most time for their error, as far as the measured error allows."""
 
-from bisect import bisect_left
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from frostfold.precision.format import FP32
 
-_ROUNDS = 3
+# Each round runs the whole program. The later ones are only for finding any choice that is within the aim.
+_ROUNDS, _MOST_ROUNDS = 3, 7
+# Estimates are of the typical error, and the aim is for nearly the worst.
+_FIRST_SHARE = 0.6
+_CLOSE_ENOUGH = 0.85
 
 
 @dataclass(frozen=True)
-class Tradeoff:
-    """For each precision of one layer: its time, and the outputs' error if no other layer changes."""
+class Option:
+    """One precision of one layer: its time, and the outputs' error if no other layer changes."""
 
-    microseconds: Mapping[str, float]
-    errors: Mapping[str, float]
-
-
-def choose(
-    layers: Mapping[str, Tradeoff],
-    ladder: Mapping[str, float],
-    error_of: Callable[[dict[str, str]], float],
-    aim: float,
-) -> dict[str, str]:
-    """The precision of each layer that leaves fp32.
-
-    `ladder` has the formats from the finest to the coarsest, each with the share of time that a step to it must save.
-    """
-    taken: list[tuple[str, str]] = []
-    steps, rungs = _steps(layers, ladder, aim), list(ladder)
-
-    def choices(count: int) -> dict[str, str]:
-        """With the next `count` steps taken too. Of a layer's steps, the one to the coarsest format holds."""
-        return dict(sorted([*taken, *steps[:count]], key=lambda step: rungs.index(step[1])))
-
-    def is_over_aim(count: int) -> bool:
-        return not error_of(choices(count)) <= aim  # a NaN is over, too
-
-    for _ in range(_ROUNDS):
-        count = bisect_left(range(1, len(steps) + 1), True, key=is_over_aim)
-        # The step that broke the budget may be a large one, with room left for smaller ones after it.
-        taken, steps = [*taken, *steps[:count]], steps[count + 1 :]
-    return choices(0)
+    microseconds: float
+    error: float
 
 
-def _steps(layers: Mapping[str, Tradeoff], ladder: Mapping[str, float], aim: float) -> list[tuple[str, str]]:
-    """Each is a layer and a format, the best bargain first. The errors of separate layers add up as squares."""
+#: For each layer its options by precision: fp32, and then each one that is faster than the one before it.
+Ladders = Mapping[str, Mapping[str, Option]]
+
+
+def choose(layers: Ladders, error_of: Callable[[dict[str, str]], float], aim: float) -> dict[str, str]:
+    """The precision of each layer that leaves fp32. Each measurement corrects the scale of the estimates."""
+    allowance, tried, passed = aim * _FIRST_SHARE, list[dict[str, str]](), list[dict[str, str]]()
+    for count in range(1, _MOST_ROUNDS + 1):
+        choices = _within(layers, allowance)
+        if choices in passed or not choices:
+            break
+        error = math.inf if choices in tried else error_of(choices)
+        tried.append(choices)
+        passed += [choices] if error <= aim else []
+        if aim * _CLOSE_ENOUGH <= error <= aim or (passed and count >= _ROUNDS):
+            break
+        estimate = math.hypot(*(layers[name][precision].error for name, precision in choices.items()))
+        factor = aim * (1 + _CLOSE_ENOUGH) / 2 / max(error, 1e-30) if math.isfinite(error) else 0.5
+        allowance = estimate * factor * (0.5 if count > _ROUNDS else 1.0)
+    return min(passed, key=lambda choices: _microseconds(layers, choices), default={})
+
+
+def _microseconds(layers: Ladders, choices: Mapping[str, str]) -> float:
+    return sum(options[choices.get(name, FP32)].microseconds for name, options in layers.items())
+
+
+def _within(layers: Ladders, allowance: float) -> dict[str, str]:
+    """The best bargains first. The errors of separate layers add up as squares."""
     prices = {}
-    for name, layer in layers.items():
-        time, error = layer.microseconds.get(FP32, 0.0), 0.0
-        for precision, least_saving in ladder.items():
-            new_time, new_error = layer.microseconds.get(precision, time), layer.errors[precision]
-            if new_time < time * (1 - least_saving) and new_error <= aim:
-                prices[name, precision] = (new_error**2 - error**2) / (time - new_time)
-                time, error = new_time, new_error
-    return sorted(prices, key=prices.__getitem__)
+    for name, options in layers.items():
+        for (_, old), (precision, new) in pairwise(options.items()):
+            prices[name, precision] = (new.error**2 - old.error**2) / (old.microseconds - new.microseconds)
+    choices: dict[str, str] = {}
+    left = allowance**2
+    for name, precision in sorted(prices, key=prices.__getitem__):
+        old, new = layers[name][choices.get(name, FP32)], layers[name][precision]
+        if new.microseconds < old.microseconds and new.error**2 - old.error**2 <= left:
+            choices[name], left = precision, left - (new.error**2 - old.error**2)
+    return choices

@@ -1,6 +1,7 @@
 """How rules edit a graph. They look through the rewriter and build with it; it checks and commits what they return."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from frostfold.graph.nodes import (
     ancestors,
     arguments,
     aten,
+    byte_size,
     dtype,
     fake,
     inherit_origin,
@@ -30,6 +32,7 @@ from frostfold.graph.nodes import (
     shape,
 )
 from frostfold.graph.program import Program
+from frostfold.graph.scratch import Scratch
 from frostfold.report.advice import NO_CURE
 from frostfold.rewriting import safety
 from frostfold.rewriting.journal import Journal
@@ -57,6 +60,8 @@ class Rewriter:
         #: A place for a rule to index the graph. Entries may name nodes that are gone.
         self.index: dict[Hashable, Node] = {}
         self.evaluator = evaluator
+        #: Holds large values on their way to `add_weight`.
+        self.scratch = Scratch()
         self._costs, weight_bytes = weight_costs(program)
         self._room = max(byte_limit - weight_bytes, 0)
         self._root: Node = program.graph.output_node()
@@ -152,6 +157,15 @@ class Rewriter:
         self._staged[node] = None
         return node
 
+    def add_weight(self, name: str, tensor: torch.Tensor) -> Node:
+        """Add a value that no op could compute from the weights, such as one from calibration. It stays as nodes do."""
+        node = self.program.add_tensor(name, tensor.contiguous())
+        self.constants.add(node)
+        self.sure_dtypes.add(node)
+        self._costs[node] = byte_size(node)
+        self._staged[node] = None
+        return node
+
     def call_by_name(self, op: Any, given: dict[str, Any]) -> Node:
         """Like `call`, with arguments as `arguments()` gives them."""
         schema = op._schema.arguments
@@ -188,8 +202,15 @@ class Rewriter:
 
     def _discard(self, keep: set[Node]) -> None:
         for node in reversed([node for node in self._staged if node not in keep]):
-            self.program.graph.erase_node(node)
+            (self.program.remove_weight if node.op == "placeholder" else self.program.graph.erase_node)(node)
             del self._staged[node]
+
+    @contextmanager
+    def borrowing(self, size: int) -> Iterator[None]:
+        """Room for rewrites that free a shared weight only once the last of its readers is replaced."""
+        self._room += size
+        yield
+        self._room = max(self._room - size, 0)
 
     def fits(self, replacement: Node) -> bool:
         """Whether the weights could afford this replacement of the root. Drops all else that has been built."""

@@ -3,22 +3,20 @@ import torch
 from safetensors.torch import save_file
 
 import frostfold
-from frostfold.precision.sensitivity import Sensitivity
-from frostfold.targets import tuning
+from frostfold.precision import costs
+from tests.precision.models import WITH_VNNI
 from tests.support import save
 
 
 @pytest.fixture(autouse=True)
-def narrower_is_faster(request, monkeypatch):
-    """Without it `auto` would change nothing: on small layers, or without bf16 and VNNI, fp32 measures fastest."""
-    if "real_timings" not in request.fixturenames:
-        monkeypatch.setattr(Sensitivity, "_microseconds", lambda *_: {"fp32": 100.0, "bf16": 50.0, "int8": 25.0})
-        monkeypatch.setattr(tuning.Tuner, "measure", lambda self, key, set_up: dict.fromkeys(set_up(), 1.0))
+def estimate_for(monkeypatch):
+    """Choices and warnings follow the processor, so tests name one."""
 
+    def use(processor):
+        monkeypatch.setattr(costs, "this_processor", lambda: processor)
 
-@pytest.fixture
-def real_timings():
-    """Turns `narrower_is_faster` off."""
+    use(WITH_VNNI)
+    return use
 
 
 @pytest.fixture

@@ -2,7 +2,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from frostfold.precision.costs import Processor
 from tests.support import Model, batch_norm, randn, trained
+
+WITH_VNNI, AVX2, ARM = Processor(16, 2, 4, 2), Processor(8, 2, 2, 1), Processor(4, 1, 1, 1)
 
 
 def error(actual, expected):

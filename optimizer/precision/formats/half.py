@@ -3,18 +3,24 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from frostfold.analysis import ops
-from frostfold.graph.nodes import arguments, aten, dtype, is_tensor, operand
-from frostfold.precision.format import Calibrated, Format, Trial
-from frostfold.precision.formats.marked import as_image, has_kernels, marked
+from frostfold.analysis.layouts import is_channels_last
+from frostfold.graph import marks
+from frostfold.graph.nodes import arguments, aten, dtype, fake, is_tensor, operand, rank
+from frostfold.precision.costs import PASS_COST, Processor, Rates
+from frostfold.precision.format import Format, LayerFunction, Specimen
+from frostfold.precision.layers import run_layer
 from frostfold.report.advice import NO_CURE
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Replacement, rule
+from frostfold.targets.cpu.lowering import is_lowerable
+from frostfold.targets.cpu.problems import as_2d
 
 NAME = "cancel-casts"
 _HALVES = (torch.bfloat16, torch.float16)
@@ -27,19 +33,27 @@ _JOINS = ops.named("add mul cat")
 class Half(Format):
     """A float of 16 bits. Each layer casts its input down and its result up, and its rules then cancel the casts."""
 
-    def __init__(self, name: str, half: torch.dtype, trial: Trial | None = None) -> None:
-        self.name, self.trial, self.rules = name, trial, (cancel_casts, widen_later)
+    def __init__(self, name: str, half: torch.dtype) -> None:
+        self.name, self.rules = name, (cancel_casts, widen_later)
         self._dtype = half
 
-    def layer(self, g: Rewriter, layer: Layer, calibrated: Calibrated | None) -> Node:
+    def layer(self, g: Rewriter, layer: Layer, fit: None) -> Node:
         weight = self._rounded(g, layer.weight)
         bias = None if layer.bias is None else self._rounded(g, layer.bias)
         source = build.cast(g, layer.input, self._dtype)
-        if has_kernels(layer):
-            result = marked(g, layer, {}, input=source, weight=as_image(g, layer, weight), bias=bias)
-        else:
-            result = replace(layer, input=source, weight=weight, bias=bias).build(g, checked=False)
+        narrow = replace(layer, input=source, weight=weight, bias=bias)
+        result = _marked(g, narrow) if _has_onednn_kernel(layer) else narrow.build(g, checked=False)
         return build.cast(g, result, torch.float32)
+
+    def rates(self, processor: Processor, layer: Layer) -> Rates:
+        return Rates(processor.bf16 if self._dtype == torch.bfloat16 else 1.0, 2, 2 * PASS_COST)
+
+    def emulate(self, specimen: Specimen, fit: None) -> LayerFunction:
+        def rounded(value: Tensor) -> Tensor:
+            return value.to(self._dtype).float()
+
+        layer, bias = specimen.layer, None if specimen.bias is None else rounded(specimen.bias)
+        return lambda x: rounded(run_layer(layer, rounded(x), rounded(specimen.weight), bias))
 
     def embedding(self, g: Rewriter, node: Node, table: Node) -> Node:
         return build.cast(g, build.clone_with_input(g, node, self._rounded(g, table)), torch.float32)
@@ -49,6 +63,31 @@ class Half(Format):
         cure = "bf16 has a wider range." if self._dtype == torch.float16 else NO_CURE
         g.require_within(weight, torch.finfo(self._dtype).max, reason, cure)
         return build.cast(g, weight, self._dtype)
+
+
+def _has_onednn_kernel(layer: Layer) -> bool:
+    """Linear layers, and plain convs of one or two dimensions."""
+    return is_lowerable(layer) and rank(layer.node) > 1 and len(layer.kernel) < 3 and not layer.geometry.transposed
+
+
+def _marked(g: Rewriter, layer: Layer) -> Node:
+    """The layer in the form that oneDNN's kernels take, with the mark that lets `load` use them."""
+
+    def as_image(value: Node) -> Node:
+        value = g.call(aten.unsqueeze.default, value, 2) if len(layer.kernel) == 1 else value
+        if is_channels_last(fake(value)):
+            return value
+        return g.call(aten.contiguous.default, value, memory_format=torch.channels_last)
+
+    if layer.kernel:
+        geometry = as_2d(layer.geometry)
+        steps = map(list, (geometry.stride, geometry.padding or (), geometry.dilation))
+        weight = as_image(layer.weight)
+        result = g.call(aten.conv2d.default, as_image(layer.input), weight, layer.bias, *steps, geometry.groups)
+    else:
+        result = g.call(aten.linear.default, layer.input, layer.weight, layer.bias)
+    marks.LOW_PRECISION.set(result, {})
+    return g.call(aten.squeeze.dim, result, 2) if len(layer.kernel) == 1 else result
 
 
 def _is_cast(g: Rewriter, node: Node) -> bool:

@@ -1,82 +1,142 @@
-"""Builds int8 layers. Quantizing the weight folds, and dequantizing it stays in the graph."""
+"""int8 weights and inputs. Calibration chooses how each layer tames the outliers of its input."""
 
-from dataclasses import asdict
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from frostfold.graph.nodes import arguments, aten, dtype, operand, rank
-from frostfold.precision.format import Calibrated, Format
-from frostfold.precision.formats.int8_schemes import Scheme, for_conv, for_linear, quantize_layer, round_rows
-from frostfold.precision.formats.marked import as_image, has_kernels, marked
-from frostfold.precision.formats.onednn_trials import Int8Trial
-from frostfold.precision.observers import MinMax
-from frostfold.rewriting import build
-from frostfold.rewriting.matchers.affine import read_affine
+from frostfold.folding.blocks import BLOCK_ELEMENTS
+from frostfold.graph.input_rounding import rounded_input
+from frostfold.graph.nodes import shape
+from frostfold.graph.quantized import ROTATIONS, Call, Quantized, decoded, hadamard, rotated
+from frostfold.precision.costs import PASS_COST, Processor, Rates
+from frostfold.precision.format import Specimen
+from frostfold.precision.formats.int8_weights import by_channel
+from frostfold.precision.formats.integers import Integers, Learned, held, integer_rates, stored_rotation
+from frostfold.precision.formats.smoothing import Smoothing, balanced
+from frostfold.precision.layers import shares_weight
+from frostfold.precision.observers import some_rows
 from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rewriter import Rewriter
-from frostfold.rewriting.rule import Refusal
 
-_NOT_FINITE = "the weight is not finite"
-_NORMS = (aten.layer_norm, aten.rms_norm)
+_ROWS_TRIED, _OUTPUTS_TRIED = 256, 128
+# Each step that costs time must lower the layer's error by this factor.
+_WORTH_IT = 1.07
 
 
-class Int8(Format):
-    """Weights with a scale for each output channel, and inputs on 256 levels."""
+@dataclass(frozen=True)
+class _Scheme:
+    #: The width of the rotation.
+    width: int
+    smoothing: Smoothing | None = None
+
+    @property
+    def steps(self) -> list[str]:
+        smoothing = self.smoothing
+        taken = {
+            "centred": smoothing is not None and smoothing.centre is not None,
+            "smoothed": smoothing is not None,
+            "rotated": self.width > 1,
+        }
+        return [step for step, is_taken in taken.items() if is_taken]
+
+    def smoothed(self, rows: Tensor) -> Tensor:
+        return rows if self.smoothing is None else self.smoothing.apply(rows)
+
+    def encode(self, weight: Tensor) -> Quantized[Tensor]:
+        weight = weight if self.smoothing is None else self.smoothing.widened(weight)
+        return _encode(operator.call, weight, weight.shape, hadamard(self.width) if self.width > 1 else None)
+
+
+class Int8(Integers):
+    """Weights with a scale for each output channel, and inputs on 256 levels that follow each token or image."""
 
     name = "int8"
-    needs_calibration = True
-    trial = Int8Trial()
+    uses_calibration = needs_calibration = True
+    input_dtype = torch.int8
 
-    def calibrates(self, layer: Layer) -> bool:
-        return has_kernels(layer)
+    def encode(self, call: Call, weight: Any, sizes: tuple[int, ...]) -> Quantized[Any]:
+        return _Scheme(_widest(sizes[1])).encode(weight)
 
-    def fit(self, layer: Layer, weight: Tensor, observer: MinMax) -> Scheme | None:
-        if not layer.kernel:
-            return for_linear(observer, weight)
-        saw_only_zeros = not observer.levels().step
-        return None if saw_only_zeros else for_conv(observer, weight, layer.geometry.groups)
+    def encode_in_graph(self, g: Rewriter, weight: Node) -> Quantized[Node]:
+        width = _widest(shape(weight)[1])
+        return _encode(g.call, weight, shape(weight), stored_rotation(g, hadamard(width)) if width > 1 else None)
 
-    def layer(self, g: Rewriter, layer: Layer, calibrated: Calibrated | None) -> Node:
-        if not torch.backends.mkldnn.is_available():
-            raise Refusal("int8 needs oneDNN, which this build of torch lacks")
-        if not has_kernels(layer):
-            raise Refusal("int8 serves linear layers, and 1d and 2d convs that are not transposed")
-        if calibrated is None:
-            raise Refusal("its weight is not finite, or calibration saw no range of finite values")
-        g.require_within(layer.weight, torch.finfo().max, _NOT_FINITE)
-        scheme: Scheme = calibrated.fit
-        mean, spread = calibrated.statistics["input_mean"], calibrated.statistics.get("input_spread")
-        source = layer.input
-        if spread:
-            scale = g.call(aten.reciprocal.default, spread)
-            shift = g.call(aten.neg.default, build.multiply(g, mean, scale)) if scheme.is_centred else None
-            source = _scaled(g, source, scale, shift)
-        whole, scales, bias = quantize_layer(
-            g.call, layer.weight, rank(layer.weight), layer.bias, mean, spread, scheme.is_centred
-        )
-        weight = g.call(aten.mul.Tensor, as_image(g, layer, whole), as_image(g, layer, scales))
-        return marked(g, layer, asdict(scheme.levels), input=source, weight=weight, bias=bias)
+    def fit(self, specimen: Specimen) -> Learned:
+        layer, weight = specimen.layer, specimen.weight
+        is_shared = shares_weight(layer)
+        scheme = _Scheme(_widest(weight.shape[1])) if is_shared else _best_scheme(specimen)
+        parts, correction = _encode_layer(specimen, scheme)
+        bias = correction if specimen.bias is None else specimen.bias + correction
+        description = ", ".join(["per image" if math.prod(layer.kernel) > 1 else "per token", *scheme.steps])
+        return Learned(description, None if is_shared else held(specimen.scratch, parts), bias, scheme.smoothing)
 
-    def embedding(self, g: Rewriter, node: Node, table: Node) -> Node:
-        g.require_within(table, torch.finfo().max, _NOT_FINITE)
-        whole, scales = round_rows(g.call, table, 2)
-        rows = g.call(aten.embedding.default, build.cast(g, whole, torch.int8), operand(node, 1))
-        factors = g.call(aten.embedding.default, scales, operand(node, 1))
-        return build.multiply(g, build.cast(g, rows, dtype(node)), factors)
+    def rates(self, processor: Processor, layer: Layer) -> Rates:
+        return integer_rates(layer, processor.int8, 1, rotation_cost=PASS_COST / 2)
 
 
-def _scaled(g: Rewriter, source: Node, scale: Node, shift: Node | None) -> Node:
-    """`source * scale + shift`, folded into the norm or gain before it if nothing else reads that."""
-    op = g.private_op(source)
-    given = arguments(source) if op in _NORMS else {}
-    is_norm = op is aten.layer_norm or (op is aten.rms_norm and not shift)
-    if is_norm and len(given["normalized_shape"]) == 1 and all(map(g.is_constant, source.all_input_nodes[1:])):
-        bias = build.multiply(g, given["bias"], scale) if given.get("bias") else None
-        folded = {"weight": build.multiply(g, scale, given["weight"]), "bias": build.add(g, bias, shift)}
-        return g.call_by_name(source.target, given | folded)
-    gain = read_affine(g, source) if op is aten.mul else None
-    if gain and gain.axes in ((), (rank(source) - 1,)):
-        source, scale = gain.input, build.multiply(g, scale, gain.vectors(g, len(scale.meta["val"]))[0])
-    return g.call(aten.addcmul.default, shift, source, scale) if shift else build.multiply(g, source, scale)
+def _widest(channels: int) -> int:
+    return max(width for width in ROTATIONS if channels % width == 0)
+
+
+def _encode(call: Call, weight: Any, sizes: tuple[int, ...], rotation: Any) -> Quantized[Any]:
+    if rotation is not None:
+        width = shape(rotation)[0] if isinstance(rotation, Node) else len(rotation)
+        weight = rotated(call, weight, sizes, rotation, width)
+    return replace(by_channel(call, weight, len(sizes)), rotation=rotation)
+
+
+def _encode_layer(specimen: Specimen, scheme: _Scheme) -> tuple[Quantized[Tensor], Tensor]:
+    """The parts, and what the bias must add so that the result on the mean input is exact."""
+    weight, mean, groups = specimen.weight, specimen.observer.mean, specimen.layer.geometry.groups
+
+    def response(block: Tensor, x: Tensor) -> Tensor:
+        by_input = block.reshape(groups, len(block) // groups, block.shape[1], -1).sum(3)
+        return (by_input @ x.reshape(groups, -1, 1)).flatten()
+
+    encoded, corrections = [], []
+    for block in weight.split(len(weight) if groups > 1 else max(4 * BLOCK_ELEMENTS // weight[0].numel(), 1)):
+        encoded.append(scheme.encode(block))
+        rounded = decoded(operator.call, encoded[-1], block.shape)
+        corrections.append(response(block, mean) - response(rounded, scheme.smoothed(mean)))
+    whole, scales = torch.cat([each.whole for each in encoded]), torch.cat([each.scales for each in encoded])
+    return replace(encoded[0], whole=whole, scales=scales), torch.cat(corrections)
+
+
+def _schemes(specimen: Specimen, rows: Tensor) -> Iterator[_Scheme]:
+    layer, weight, observer = specimen.layer, specimen.weight, specimen.observer
+    smoothings: list[Smoothing | None] = [None]
+    if layer.geometry.groups == 1:
+        of_weight = torch.linalg.vector_norm(weight, dim=[0, *range(2, weight.dim())])
+        for centre in [None] if layer.kernel else [None, observer.mean]:
+            origin = torch.zeros_like(observer.mean) if centre is None else centre
+            typical = torch.linalg.vector_norm(rows - origin, dim=0)
+            smoothings += [Smoothing(balanced(size, of_weight), centre) for size in (observer.reach(origin), typical)]
+    return (_Scheme(width, each) for width in sorted({1, _widest(weight.shape[1])}) for each in smoothings)
+
+
+def _best_scheme(specimen: Specimen) -> _Scheme:
+    """Tries each on some rows and some outputs, of the first group. Each tap of a conv counts as an output."""
+    layer, sample = specimen.layer, specimen.observer.sample
+    inputs, taps = specimen.weight.shape[1], math.prod(layer.kernel)
+    weight = some_rows(specimen.weight[: layer.channels // layer.geometry.groups], max(_OUTPUTS_TRIED // taps, 16))
+    # The longest row sets the scale of a whole image.
+    longest = sample[sample.square().sum(1).argmax()][None]
+    rows = torch.cat([some_rows(sample, _ROWS_TRIED), *([longest] if taps > 1 else [])])[:, :inputs]
+
+    def centred_result(x: Tensor, filters: Tensor) -> Tensor:
+        return (x - x.mean(0)) @ filters.movedim(1, 0).flatten(1)  # the bias is corrected for the mean
+
+    expected = centred_result(rows, weight)
+
+    def cost(scheme: _Scheme) -> float:
+        image = rounded_input(scheme.smoothed(rows).T[None], torch.int8, (taps,), scheme.width)
+        actual = centred_result(image[0].T, decoded(operator.call, scheme.encode(weight), weight.shape))
+        return float((actual - expected).norm().nan_to_num(math.inf)) * _WORTH_IT ** len(scheme.steps)
+
+    return min(_schemes(specimen, sample), key=cost)

@@ -7,6 +7,7 @@ QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
 	$(BIN)/frostfold optimize build/models/demo.pt2
+	$(BIN)/frostfold bench build/models/demo.pt2 build/models/demo.frozen.pt2 --seconds 1 --min-speedup 1
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2

@@ -16,7 +16,7 @@ from frostfold_cli.export import export
 from frostfold_cli.inspect import inspect
 from frostfold_cli.optimize import optimize
 from frostfold_cli.split import split
-from frostfold_cli.terminal import UNUSABLE, tolerate_any_encoding
+from frostfold_cli.terminal import CRASHED, show_json, tolerate_any_encoding
 from frostfold_cli.verify import verify
 
 app = typer.Typer(
@@ -45,11 +45,12 @@ def root(
 
     \b
     Examples:
+      frostfold export google-bert/bert-base-uncased -o bert
       frostfold optimize model.pt2 --report report.html
       frostfold inspect model.pt2 --show-folded
       frostfold check model.frozen.pt2 --frozen --forbid batch_norm
 
-    Exit codes: 0 done, 1 a verification or check failed, 2 bad usage or unusable input.
+    Exit codes: 0 done, 1 a verification or check failed, 2 bad usage or unusable input, 3 a bug in frostfold.
     """
 
 
@@ -61,10 +62,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
-    except Exception:
+    except Exception as error:
         # Python's own exit code, 1, would tell a CI script that a check had been made and had failed.
         traceback.print_exc()
-        print("frostfold: this is a bug in frostfold. Nothing was written.", file=sys.stderr)
-        sys.exit(UNUSABLE)
+        print("frostfold: this is a bug in frostfold. Please report it, with the lines above.", file=sys.stderr)
+        if "--json" in sys.argv:
+            show_json(frostfold.Failure(f"This is a bug in frostfold: {error!r}"))
+        sys.exit(CRASHED)
     finally:
         gc.freeze()  # spares the collection at exit

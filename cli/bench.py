@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-from rich.table import Table
-from typer import Argument, Option
+from rich.console import Group
+from rich.text import Text
+from typer import Argument, Exit, Option
 
 import frostfold
 from frostfold_cli import flags
 from frostfold_cli.presenting import Sections, show_each
-from frostfold_cli.terminal import plain, running, table
+from frostfold_cli.terminal import FAILED, pass_or_fail, plain, running, table
 from frostfold_cli.views.profile import breakdown
 
 
@@ -19,6 +20,10 @@ def bench(
     engine: Annotated[str, Option(metavar="auto|torch", help="torch runs torch's own ops, one by one.")] = "auto",
     seconds: Annotated[float, Option(min=0, help="How long to time each program.")] = 3.0,
     threads: Annotated[int | None, Option(min=1, help="[default: torch's own]")] = None,
+    min_speedup: Annotated[
+        float | None,
+        Option(metavar="X", help="Exit 1 unless B, loaded, is X times as fast as A in stock torch."),
+    ] = None,
     per_op: Annotated[bool, Option("--per-op", help="Also show where the time goes.")] = False,
     everything: Annotated[bool, Option("--all", help="With --per-op, list each kernel by itself.")] = False,
     imports: flags.Imports = None,
@@ -29,7 +34,8 @@ def bench(
     """Time programs in turns, as frostfold.load runs them.
 
     \b
-    Example:
+    Examples:
+      frostfold bench model.pt2 model.frozen.pt2 --min-speedup 1.5
       frostfold bench model.pt2 model.frozen.pt2 --per-op
     """
     with running(as_json, quiet) as progress:
@@ -42,6 +48,7 @@ def bench(
                 seconds=seconds,
                 threads=threads,
                 per_op=per_op,
+                min_speedup=min_speedup,
                 imports=imports or (),
                 trust_pickle=trust_pickle,
             )
@@ -49,17 +56,27 @@ def bench(
         }
 
     def sections(result: frostfold.Benchmark) -> Sections:
-        return _latencies(result), *(breakdown(timing, everything) for timing in result.timings if per_op)
+        breakdowns = (breakdown(timing, everything) for timing in result.timings if per_op)
+        return _latencies(result), *breakdowns, _verdict(result)
 
     show_each(results, sections, as_json)
+    if not all(result.passed for result in results.values()):
+        raise Exit(FAILED)
 
 
-def _latencies(result: frostfold.Benchmark) -> Table:
-    grid = table(f"Program ({result.threads} threads)", ">Median ms", ">10%-90%", ">Speed-up", ">Load s")
+def _verdict(result: frostfold.Benchmark) -> Text | None:
+    if result.min_speedup is None:
+        return None
+    measured = f"--min-speedup {result.min_speedup:g}: {frostfold.speed.ratio(result.speedup)} over stock torch"
+    return Text.assemble(pass_or_fail(result.passed), measured)
+
+
+def _latencies(result: frostfold.Benchmark) -> Group:
+    grid = table("Program", ">Median ms", ">10%-90%", ">Speed-up", ">Load s")
     for timing in result.timings:
         speedup = result.timings[0].median / timing.median
         spread = f"{timing.low:.2f}-{timing.high:.2f}"
-        grid.add_row(
-            plain(timing.name), f"{timing.median:.2f}", spread, f"{speedup:.2f}x", f"{timing.load_seconds:.2f}"
-        )
-    return grid
+        name = plain(timing.name + (" (stock torch)" if timing.runner == "stock" else ""))
+        grid.add_row(name, f"{timing.median:.2f}", spread, frostfold.speed.ratio(speedup), f"{timing.load_seconds:.2f}")
+    machine = plain(f"On {result.processor}, {frostfold.digest.counted(result.threads, 'thread')}.", "dim")
+    return Group(grid, machine, *([Text(frostfold.speed.BUSY, "yellow")] if result.was_busy else []))

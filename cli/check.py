@@ -10,7 +10,9 @@ from typer import Option
 
 import frostfold
 from frostfold_cli import flags
-from frostfold_cli.terminal import FAILED, indented, plain, running, show, show_json
+from frostfold_cli.terminal import FAILED, indented, left_out, pass_or_fail, plain, running, show, show_json
+
+_MOST_BREACHES = 12
 
 
 @flags.taking(frostfold.CheckOptions)
@@ -22,12 +24,13 @@ def check(
     ] = None,
     max_size: Annotated[str | None, Option(metavar="SIZE", help="The most that the program may take on disk.")] = None,
     max_ops: Annotated[int | None, Option(metavar="N", min=0, help="The most ops that it may have.")] = None,
+    everything: flags.All = False,
     *,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
-    """Hold a program to limits. Lists every breach, and exits 1 if there is one.
+    """Hold a program to limits. Lists the breaches, and exits 1 if there is one.
 
     With --frozen, repeat any --exact, --skip, --keep or --max-growth that optimize was given.
 
@@ -44,13 +47,15 @@ def check(
     if as_json:
         show_json(result)
     elif not (quiet and result.passed):
-        show(Group(*_gates(result, quiet)))
+        show(Group(*_gates(result, quiet, everything)))
     if not result.passed:
         raise typer.Exit(FAILED)
 
 
-def _gates(result: frostfold.Check, quiet: bool) -> Iterator[RenderableType]:
+def _gates(result: frostfold.Check, quiet: bool, everything: bool) -> Iterator[RenderableType]:
     for gate in result.gates:
         if gate.breaches or not quiet:
-            yield Text.assemble(("FAIL  ", "bold red") if gate.breaches else ("pass  ", "green"), plain(gate.name))
-            yield from (indented(plain(breach), 6) for breach in gate.breaches)
+            yield Text.assemble(pass_or_fail(not gate.breaches), plain(gate.name))
+            shown = gate.breaches if everything else gate.breaches[:_MOST_BREACHES]
+            lines = [*map(plain, shown), *left_out(len(gate.breaches) - len(shown), "line")]
+            yield from (indented(line, 6) for line in lines)

@@ -46,7 +46,7 @@ def taking(option_set: type) -> Callable[[Command], Command]:
             options: dict[str, Any] = {}
             for name, flag in flags.items():
                 if (value := given.pop(name)) is not None:
-                    options[name] = flag.value_when_set if flag.type is bool else value
+                    options[name] = value == flag.value_when_set if flag.type is bool else value
             if "print_after" in options:
                 options["printer"] = partial(print, file=sys.stderr)
             command(**given, **options)

@@ -23,13 +23,13 @@ def optimize(
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
-    """Fold and rewrite a model's programs, verify them and write them.
+    """Fold and rewrite a model's programs, verify them, write them and time them.
 
     \b
     Examples:
       frostfold optimize model.pt2
-      frostfold optimize model.pt2 --target cpu -o fast.pt2
-      frostfold optimize model.pt2 --target cpu --precision auto --max-error 0.05 --inputs inputs/
+      frostfold optimize model.pt2 --precision int16 -o fast.pt2
+      frostfold optimize model.pt2 --precision auto --inputs inputs/
       frostfold optimize model.pt2 --report report.html --report report.md
       frostfold optimize model.pt2 --keep 'classifier.*' --pin input_ids.0=1
     """

@@ -11,13 +11,17 @@ import frostfold
 from frostfold_cli.terminal import plain, show, show_json, warn
 from frostfold_cli.views import results
 
-STEPS = ("Reading", "Rewriting", "Folding", "Verifying")
+STEPS = ("Reading", "Rewriting", "Folding", "Verifying", "Timing")
 Record = TypeVar("Record")
 Sections = Iterable[RenderableType | None]
 
 
 def show_each(
-    records: Mapping[str, Record], view: Callable[[Record], Sections], as_json: bool, footer: Sections = ()
+    records: Mapping[str, Record],
+    view: Callable[[Record], Sections],
+    as_json: bool,
+    footer: Sections = (),
+    header: Sections = (),
 ) -> None:
     """One program's record is shown as it is, and those of several under their names."""
     first, *others = records.values()
@@ -25,9 +29,9 @@ def show_each(
         show_json(frostfold.Several(dict(records)) if others else first)
     elif others:
         headed = ((plain(f"Program {name}", "bold reverse"), *view(record)) for name, record in records.items())
-        show(*(section for sections in headed for section in sections), *footer)
+        show(*header, *(section for sections in headed for section in sections), *footer)
     else:
-        show(*view(first), *footer)
+        show(*header, *view(first), *footer)
 
 
 def report_files(paths: Iterable[Path], programs: Mapping[str, object]) -> dict[str, list[Path]]:
@@ -38,13 +42,14 @@ def present(reports: dict[str, frostfold.Report], report_paths: list[Path], as_j
     if quiet and not as_json:
         for name, report in reports.items():
             warn([f"{name}: {warning}" if len(reports) > 1 else warning for warning in report.warnings])
-    elif as_json or len(reports) == 1:
-        show_each(reports, lambda report: _sections(report, report_paths), as_json)
+    elif len(reports) == 1:
+        show_each(reports, lambda report: (results.gain(report), *_sections(report, report_paths)), as_json)
     else:
         files = {Path(file): None for report in reports.values() for file in report.files}
         pages = (path for paths in report_files(report_paths, reports).values() for path in paths)
+        gains = [results.gain(report, name) for name, report in reports.items()]
         footer = [Group(*results.written([*files, *pages]))]
-        show_each(reports, lambda report: _sections(replace(report, files={}), []), as_json, footer)
+        show_each(reports, lambda report: _sections(replace(report, files={}), []), as_json, footer, gains)
 
 
 def _sections(report: frostfold.Report, report_paths: list[Path]) -> Sections:

@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -11,14 +12,16 @@ from typing import Any
 import typer
 from rich.console import Console, RenderableType
 from rich.padding import Padding
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, Task, TextColumn, TimeElapsedColumn
 from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 import frostfold
 
-FAILED, UNUSABLE = 1, 2
+FAILED, UNUSABLE, CRASHED = 1, 2, 3
+#: How often a run says that it is alive, where there is no terminal for a bar.
+HEARTBEAT_SECONDS = 15
 _IN_ASCII = str.maketrans({"→": "->", "←": "<-", "…": "...", "·": ".", "─": "-", "│": "|", "├": "+", "└": "`"})
 
 
@@ -42,6 +45,10 @@ def plain(text: object, style: str = "") -> Text:
 
 def repeated(name: str, count: int, style: str = "") -> Text:
     return Text.assemble(plain(name, style), (frostfold.digest.times(count), "cyan"), overflow="fold")
+
+
+def pass_or_fail(passed: bool) -> tuple[str, str]:
+    return ("pass  ", "green") if passed else ("FAIL  ", "bold red")
 
 
 def tail(name: str, width: int) -> str:
@@ -109,8 +116,25 @@ def _complain(label: str, style: str, message: object) -> None:
 
 
 @contextmanager
+def _heartbeat(task: Task) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(HEARTBEAT_SECONDS):
+            print(f"frostfold: {task.description}, after {task.elapsed:.0f} s", file=sys.stderr, flush=True)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
 def running(as_json: bool, quiet: bool, steps: Sequence[str] = ()) -> Iterator[Callable[[str], None]]:
-    """Yields a function that moves a bar through `steps` on a terminal. Turns frostfold's errors into exit codes."""
+    """Yields a function that takes each step's name, for a bar or a log. Turns frostfold's errors into exit codes."""
     console = Console(stderr=True)
     spinner = SpinnerColumn("line" if console.options.ascii_only else "dots")
     columns = spinner, TextColumn("{task.description:<14}", markup=False), BarColumn(), TimeElapsedColumn()
@@ -121,7 +145,7 @@ def running(as_json: bool, quiet: bool, steps: Sequence[str] = ()) -> Iterator[C
         bar.update(task, description=step, completed=steps.index(step) + 1 if step in steps else None)
 
     try:
-        with bar if console.is_interactive and not quiet else nullcontext():
+        with nullcontext() if quiet else bar if console.is_interactive else _heartbeat(bar.tasks[0]):
             yield advance
     except (frostfold.FrostfoldError, OSError) as error:
         _complain("error", "bold red", error)

@@ -22,7 +22,7 @@ from frostfold.common.options import Flag, flags_of
 from frostfold.common.sizes import format_size
 from frostfold.common.version import VERSION as __version__
 from frostfold.files.models import matching_programs, path_for, programs
-from frostfold.report import digest, recipes
+from frostfold.report import digest, recipes, speed
 from frostfold.report.files import write_report
 from frostfold.report.records import (
     Benchmark,
@@ -39,6 +39,7 @@ from frostfold.report.records import (
     Link,
     Report,
     Several,
+    Speed,
     StepTiming,
     Summary,
     Timing,
@@ -114,6 +115,7 @@ __all__ = [
     "Report",
     "Result",
     "Several",
+    "Speed",
     "SplitOptions",
     "StepTiming",
     "Summary",
@@ -144,6 +146,7 @@ __all__ = [
     "preview",
     "programs",
     "recipes",
+    "speed",
     "split",
     "to_json",
     "verify",

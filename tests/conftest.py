@@ -11,11 +11,21 @@ def seeded():
 
 @pytest.fixture(autouse=True, scope="session")
 def quiet_machine(tmp_path_factory):
-    """One thread for each test process, and a kernel cache that is not the user's."""
+    """One thread for each test process, a kernel cache that is not the user's, and no timing unless a test asks."""
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FROSTFOLD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("FROSTFOLD_BENCH", "0")
+        patch.setattr("frostfold_cli.terminal.HEARTBEAT_SECONDS", 3600)
         yield
+
+
+@pytest.fixture
+def brief_timing(monkeypatch):
+    """The default of users, `optimize` timing its result, but with a few calls only."""
+    monkeypatch.delenv("FROSTFOLD_BENCH")
+    monkeypatch.setattr("frostfold.api.gain._SECONDS", 0.0)
+    monkeypatch.setattr("frostfold.api.gain._LONGEST_CALL_SECONDS", 3600)
 
 
 @pytest.fixture

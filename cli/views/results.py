@@ -3,19 +3,28 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from frostfold import Report, Summary, Verification, digest, format_size
+from frostfold import Report, Summary, Verification, digest, format_size, speed
 from frostfold_cli.terminal import plain, table
 
-_MOST_ROWS = 9
+_MOST_ROWS = 7
 _LARGE_ERROR = 0.1
 
 
 def _trend(before: int, after: int) -> str:
     return "green" if after < before else "yellow"
+
+
+def gain(report: Report, program: str = "") -> Group | None:
+    if (found := speed.gain(report)) is None:
+        return None
+    headline = (found.headline, "bold green" if found.is_gain else "bold yellow")
+    first = Text.assemble(plain(f"{program}: " if program else "", "bold"), headline, plain(found.rest))
+    return Group(first, *(plain(line, "dim") for line in (found.details, found.next_step) if line))
 
 
 def totals(before: Summary, after: Summary) -> Table:
@@ -31,7 +40,7 @@ def ops(before: Summary, after: Summary, everything: bool = False) -> Table | No
     """The ops whose count changed most."""
     changed = digest.changed_ops(before, after)
     most = len(changed) if everything or len(changed) == _MOST_ROWS + 1 else _MOST_ROWS
-    grid = table("Op", ">Before", ">After")
+    grid = table("Ops that changed", ">Before", ">After")
     for op, old, new in changed[:most]:
         grid.add_row(plain(op), str(old), Text(str(new), _trend(old, new)))
     if rest := changed[most:]:
@@ -41,11 +50,11 @@ def ops(before: Summary, after: Summary, everything: bool = False) -> Table | No
 
 
 def changes(report: Report) -> RenderableType:
-    rules = table("Rule", ">Times")
+    rules = table("Rules applied", ">Times")
     for rule, count in digest.rule_counts(report):
         rules.add_row(rule, str(count))
     sides = [side for side in (ops(report.before, report.after), rules) if side and side.row_count]
-    both = Table.grid(padding=(0, 3))
+    both = Table(box=box.SQUARE, show_header=False, show_edge=False, pad_edge=False, padding=(0, 3), border_style="dim")
     both.add_row(*sides)
     return both if sides else Text("Nothing to fold or rewrite.")
 

@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
+from frostfold.api.gain import timed
 from frostfold.api.output import Output
 from frostfold.api.prepare import prepare
 from frostfold.api.reports import ReportFiles
@@ -25,7 +26,7 @@ def optimize(
     report: OneOrMore[StrPath] = None,
     **options: Unpack[OptimizeOptions],
 ) -> Result:
-    """Fold and rewrite each program, and verify the result. Without `output`, nothing is written.
+    """Fold and rewrite each program, and verify and time the result. Without `output`, nothing is written.
 
     Options have the names of the command's flags. Raises `UnusableInput` or `VerificationFailed`.
     """
@@ -34,6 +35,8 @@ def optimize(
         report_paths = [Path(path) for path in as_tuple(report or ())]
         return optimize_all(Path(source), None if output is None else Path(output), report_paths, chosen)
     reports, destination = ReportFiles(report, source, chosen), Output(output, source, chosen)
-    result = destination.produce(Planner(open_source(source, chosen), chosen))
+    with reports.written_on_failure():
+        result = destination.produce(Planner(open_source(source, chosen), chosen))
+    result = timed(result, source, chosen)
     reports.write(result.report)
     return result

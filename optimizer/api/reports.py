@@ -1,11 +1,13 @@
 """`report=`: the report files that an entry point writes."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch.export import ExportedProgram
 
-from frostfold.common.errors import UnusableInput
+from frostfold.common.errors import UnusableInput, VerificationFailed
 from frostfold.common.option_sets import OneOrMore
 from frostfold.common.options import Options, StrPath, as_tuple
 from frostfold.report.files import require_report_path, write_report
@@ -28,6 +30,16 @@ class ReportFiles:
         title = None if isinstance(self._source, ExportedProgram) else Path(self._source).name
         for file in self._files:
             write_report(report, file, title=title)
+
+    @contextmanager
+    def written_on_failure(self) -> Iterator[None]:
+        """A failed verification gets its report too, or an earlier run's would be taken for it."""
+        try:
+            yield
+        except VerificationFailed as failure:
+            if failure.report is not None:
+                self.write(failure.report)
+            raise
 
 
 def _require_writable(file: Path) -> None:

@@ -41,15 +41,19 @@ class WrittenProgram:
         if all(
             file.exists() and os.path.samestat(file.stat(), os.fstat(h.fileno())) for file, h in self._handles.items()
         ):
-            return self._read_at(self._path)
+            return self.mapped().unmapped()
         with using_scratch_space(), tempfile.TemporaryDirectory() as folder:
             for file, handle in self._handles.items():
                 handle.seek(0)
                 with Path(folder, file.name).open("wb") as copy:
                     shutil.copyfileobj(handle, copy)
-            return self._read_at(Path(folder, self._path.name))
+            return self._mapped_at(Path(folder, self._path.name)).unmapped()
 
-    def _read_at(self, path: Path) -> Program:
+    def mapped(self) -> Program:
+        """For use right after it was written."""
+        return self._mapped_at(self._path)
+
+    def _mapped_at(self, path: Path) -> Program:
         changed = f"{self._path} has changed since it was written, so this result's program is gone."
         try:
             program = read(path / self._name, trust_pickle=self._trust_pickle)
@@ -57,7 +61,7 @@ class WrittenProgram:
             raise UnusableInput(f"{changed} {error}") from error
         if program.fingerprint != self._fingerprint:
             raise UnusableInput(changed)
-        return program.unmapped()
+        return program
 
 
 @dataclass
@@ -77,6 +81,9 @@ class Result:
     def programs(self) -> dict[str, "Result"]:
         """The result for each program of the model, by name. `report` and `program` are those of the first."""
         return self._several or {"model": self}
+
+    def _opened(self) -> Program:
+        return self._made.mapped() if isinstance(self._made, WrittenProgram) else self._made
 
     @cached_property
     def program(self) -> ExportedProgram:

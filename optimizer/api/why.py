@@ -15,9 +15,11 @@ from frostfold.common.errors import UnusableInput, suggestion
 from frostfold.common.option_sets import WhyOptions
 from frostfold.files.mapping import releasing_files
 from frostfold.folding.partition import why_not_stored
+from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.nodes import ancestors, is_getitem, is_tensor, module_path, source_line, walk
 from frostfold.graph.program import Program
 from frostfold.pipeline.planning import Plan, Planner
+from frostfold.pipeline.summarize import cure_for
 from frostfold.report.advice import REASONS
 from frostfold.report.records import Explanation, Finding, Link
 from frostfold.rewriting.journal import Journal
@@ -87,6 +89,7 @@ class _Fates:
         self._program = program = folded.program
         # The plan ends by letting ops overwrite temporaries, and those writes blocked nothing.
         make_functional(program)
+        self._dimensions = Dimensions(program)
         self._reasons = Constants(program, Effects(program)).reasons
         self._staying = {node.name: node for node in walk(program.graph) if node.op == "call_function"}
         self._staying |= {node.name: node for node in program.graph.nodes}
@@ -162,7 +165,8 @@ class _Fates:
             path = path + self._writer(path[-1])
         elif reason is Reason.SYMBOLIC:
             path = path + [source for source in path[-1].all_input_nodes if source in self._inputs][:1]
-        return Finding("stays", *REASONS[reason], [start, *map(self._link, path[1:])])
+        cure = cure_for(node, reason, self._dimensions)
+        return Finding("stays", REASONS[reason][0], cure, [start, *map(self._link, path[1:])])
 
     def _writer(self, value: Node) -> list[Node]:
         """The first node that writes its storage, if there is one."""

@@ -4,6 +4,7 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 
 class FrostfoldError(Exception):
@@ -15,7 +16,10 @@ class UnusableInput(FrostfoldError):
 
 
 class VerificationFailed(FrostfoldError):
-    """The optimized program could not be shown to match the original, so nothing was written."""
+    """The optimized program could not be shown to match the original, so it was not written."""
+
+    #: The `Report` of the plan that failed, with its verdict. None if the run did not get that far.
+    report: Any = None
 
 
 class InputRejected(FrostfoldError, ValueError):

@@ -73,6 +73,8 @@ class _Weights(TypedDict, total=False):
 class OptimizeOptions(_Folding, _Target, _Checkpoint, _Groups, _Precision, _Inputs, _Verify, _Weights):
     """Every option."""
 
+    bench: bool | None
+
 
 class PreviewOptions(_Folding, _Target, _Checkpoint, _Groups, _Precision, _Inputs):
     """Nothing is written or verified."""
@@ -109,13 +111,14 @@ _REASONS = {
     "weights": "Only optimize writes weights to a file of their own.",
     "inputs": "Inputs serve calibration and verification. After observe, they go to calibrate and convert.",
     "verify": "It verifies nothing.",
+    "bench": "Only optimize times its result. Call bench on the file.",
 }
 
 
 def parse_options(given: Mapping[str, Any], option_set: type) -> Options:
     """An option outside `option_set` is refused, unless it asks for what the entry point does anyway."""
     options = Options.parse(**given)
-    anyway = Options(weights="embedded", verify=False)
+    anyway = Options(weights="embedded", verify=False, bench=False)
     for name, value in given.items():
         if value is not None and name not in option_set.__annotations__ and not options.agrees_with(anyway, name):
             entry_point = option_set.__name__.removesuffix("Options").lower()

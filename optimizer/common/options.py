@@ -36,7 +36,7 @@ class Flag:
     type: type = str
     is_repeatable: bool = False
     choices: tuple[str, ...] = ()
-    #: A flag of type `bool` takes no argument, and gives its option this value.
+    #: A flag of type `bool` takes no argument, and gives its option this value. Its `--no-` form gives the other.
     value_when_set: bool = True
 
 
@@ -167,6 +167,11 @@ class Options:
         gather_inputs,
     )
     verify: bool = _switch("--no-verify", "Do not compare the result with the original.", default=True)
+    #: None leaves it to the run, which times a verified result unless that would be costly.
+    bench: bool | None = _option(
+        None,
+        Flag("--bench/--no-bench", "Time the result beside the original.  [default: unless it is large]", type=bool),
+    )
     check_graph: bool = _switch("--check-graph", "Check that the graph is well formed after each pass.")
     print_after: tuple[str, ...] = _repeatable("--print-after", "PASS", "Print the graph to stderr after this pass.")
     #: Receives the text of each graph that `print_after` asks for.
@@ -209,7 +214,7 @@ class Options:
     @property
     def steers_folding(self) -> bool:
         """Whether any option is set that bears on the plan."""
-        passive, defaults = ("imports", "trust_pickle", "progress", "printer", "verify", "weights"), Options()
+        passive, defaults = ("imports", "trust_pickle", "progress", "printer", "verify", "bench", "weights"), Options()
         return any(not self.agrees_with(defaults, each.name) for each in fields(self) if each.name not in passive)
 
     def agrees_with(self, other: Options, name: str) -> bool:

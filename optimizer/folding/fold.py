@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from frostfold.analysis.effects import Effects, is_kept
+from frostfold.common.weight_names import folded_name
 from frostfold.folding.evaluate import Evaluator
 from frostfold.folding.partition import Split
 from frostfold.graph import marks
@@ -126,7 +127,7 @@ def _readable_name(producers: list[Node], sources: dict[Node, str], taken: Count
         return fake(weight).shape == fake(node).shape, is_bias, byte_size(weight) if rank(node) > 1 else 0
 
     stem = sources[max(weights, key=resemblance)] if weights else node.name
-    name = first = f"{stem.removesuffix('_folded')}_folded"
+    name = first = folded_name(stem)
     while name in taken:
         taken[first] += 1
         name = f"{first}_{taken[first]}"

@@ -1,5 +1,6 @@
 """Whether a device is there, and the settings under which programs run on it."""
 
+import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,14 @@ def require_device(name: str) -> torch.device:
         count, kind = _device_count(device.type), device.type.upper()
         raise UnusableInput(f"Cannot use {name}: torch sees {count} {kind} devices on this machine.")
     return device
+
+
+def processor_name(name: str) -> str:
+    device = torch.device(name)
+    if device.type != "cpu":
+        return str(torch.get_device_module(device).get_device_name(device))
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return str(capabilities.get("cpu_name") or platform.processor() or platform.machine())
 
 
 def _device_count(kind: str) -> int:

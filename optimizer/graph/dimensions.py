@@ -1,6 +1,7 @@
 """The dynamic dimensions of a program's inputs, and the sizes that they admit."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,13 @@ class Dimensions:
                 )
             self._solve(place.size, place.example, values)
         return values
+
+    def how_to_pin(self, symbols: Collection[Any]) -> str:
+        """Advice that names a dimension for each of these symbols, at the example's size."""
+        places = {symbol: place for place in reversed(self.dynamic) for symbol in place.size.free_symbols}
+        wanted = (places[symbol] for symbol in self.symbols if symbol in symbols)
+        flags = " ".join(f"--pin {place.name}={place.example or 'N'}" for place in wanted)
+        return f"If the size never changes, pass {flags or '--pin DIM=N'}."
 
     def limits(self, size: Size) -> tuple[int, float]:
         if size not in self._ranges:

@@ -216,11 +216,11 @@ _FRAME = re.compile(r'File "([^"]*)", line (\d+)[^\n]*(?:\n +([^\n]*))?')
 
 def source_line(node: Node) -> str:
     """`file.py:12: code` of the innermost frame outside torch.nn and decorators, without the exporter's folders."""
-    return _innermost_line(node.meta.get("stack_trace") or "")
+    return innermost_line(node.meta.get("stack_trace") or "")
 
 
 @lru_cache(4096)
-def _innermost_line(trace: str) -> str:
+def innermost_line(trace: str) -> str:
     frames = [(PureWindowsPath(path), line, code) for path, line, code in _FRAME.findall(trace)]
     if not frames:
         return ""

@@ -37,6 +37,7 @@ class PickledObject:
 
 
 def cannot_unpickle(error: Exception) -> UnusableInput:
-    return UnusableInput(
-        f"A pickled object cannot be opened: {first_line(error)}. Install the package that made it, or pass --import."
-    )
+    cure = "Install the package that made it, or pass --import with the module that defines it."
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        cure = f"Install {error.name}, or pass --import with the path of {error.name}.py."
+    return UnusableInput(f"A pickled object cannot be opened: {first_line(error)}. {cure}")

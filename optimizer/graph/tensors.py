@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -81,6 +81,12 @@ def clone_together(tensors: Mapping[Key, Tensor], device: str | None = None) -> 
         storage.copy_(source)
         copies |= {key: view_of(storage, tensors[key]) for key in group}
     return {key: copies[key] for key in tensors}
+
+
+def clone_tensors(values: Sequence[Any]) -> list[Any]:
+    """The values, with the tensors among them cloned together."""
+    tensors = clone_together({position: value for position, value in enumerate(values) if isinstance(value, Tensor)})
+    return [tensors.get(position, value) for position, value in enumerate(values)]
 
 
 def channels_last(rank: int) -> torch.memory_format:

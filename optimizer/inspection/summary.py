@@ -7,7 +7,7 @@ from typing import Any
 
 from frostfold.files.container import Archive
 from frostfold.inspection.flops import flops
-from frostfold.inspection.listing import Listing, Op
+from frostfold.inspection.listing import Listing
 from frostfold.inspection.mutation import mutated
 from frostfold.report.records import Cost, Inspection, Summary, Value
 
@@ -34,10 +34,8 @@ def _summarize(listing: Listing, ranges: Any, places: Mapping[str, Hashable], mo
     owners = _owners(listing.weights, module_names)
     ops, work, stored = Counter[str](), Counter[str](), Counter[str]()
     for op in listing.ops:
-        count = flops(op)
-        module = _layer(op, owners) if count else op.module
-        ops[module] += 1
-        work[module] += count
+        ops[op.module] += 1
+        work[op.module] += flops(op)
     for edge in distinct:
         reader = first_readers.get(edge)
         stored[owners[edge.name] or (reader.module if reader else "")] += edge.bytes
@@ -66,12 +64,6 @@ def _owners(weights: Iterable[str], module_names: Iterable[str]) -> dict[str, st
         return weight.rpartition(".")[0] or next((flattened[stem] for stem in stems if stem in flattened), "")
 
     return {weight: owner(weight) for weight in weights}
-
-
-def _layer(op: Op, owners: dict[str, str]) -> str:
-    """A rewritten layer carries the origin of what was folded into it, but its weight still names the layer."""
-    folded = (edge.name for edge in op.tensors if edge.maker is None and "_folded" in edge.name)
-    return owners.get(next(folded, "")) or op.module
 
 
 def _input(listing: Listing, spec: Any) -> Value:

@@ -16,6 +16,7 @@ from frostfold.folding.evaluate import Evaluator
 from frostfold.folding.fold import Folded
 from frostfold.folding.partition import weight_costs
 from frostfold.graph.devices import require_device
+from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.nodes import is_getitem
 from frostfold.graph.program import Program
 from frostfold.pipeline import passes
@@ -109,7 +110,7 @@ class Planner:
             after=summary_of(replace(done.program, encoded_graph=graph)),
             constant_ops=sum(not is_getitem(node) for node in done.partition.constant),
             folded=folded_values(done.folded),
-            unfolded=unfolded_nodes(done.partition),
+            unfolded=unfolded_nodes(done.partition, Dimensions(done.program)),
             rewrites=journal.applied,
             refusals=journal.refusals(),
             kernels=done.kernels,

@@ -42,12 +42,17 @@ def plan_and_verify(planner: Planner, sink: Sink, repairs: Repairs) -> tuple[Pro
             options.progress("Verifying")
             verdict = _verdict_on(program, plan, original, options)
         original.require_files_unchanged()
+        warnings = [*plan.report.warnings, *repairs.warnings, *_warnings_about(verdict)]
+        warnings += budget_warnings(verdict, options)
+        plan = replace(plan, report=replace(plan.report, verification=verdict, warnings=warnings))
         if verdict is None or verdict.passed:
-            warnings = [*plan.report.warnings, *repairs.warnings, *_warnings_about(verdict)]
-            warnings += budget_warnings(verdict, options)
-            return program, replace(plan, report=replace(plan.report, verification=verdict, warnings=warnings))
+            return program, plan
         del program  # it may be mapped from a draft, which is about to be written again or removed
-        _mend(planner, plan, verdict, repairs)
+        try:
+            _mend(planner, plan, verdict, repairs)
+        except VerificationFailed as failure:
+            failure.report = plan.report
+            raise
 
 
 def _verdict_on(program: Program, plan: Plan, original: Program, options: Options) -> Verification:

@@ -7,10 +7,12 @@ from frostfold.analysis.constants import Reason
 from frostfold.folding.fold import Folded
 from frostfold.folding.partition import Split
 from frostfold.graph import marks
+from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.nodes import (
     aten,
     byte_size,
     dtype,
+    fake,
     is_getitem,
     is_tensor,
     module_path,
@@ -18,11 +20,13 @@ from frostfold.graph.nodes import (
     results,
     shape,
     source_line,
+    symbols,
     walk,
 )
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import tie_key
 from frostfold.inspection.summary import summarize
+from frostfold.report.advice import REASONS
 from frostfold.report.records import FoldedValue, Step, Summary, Unfolded
 from frostfold.rewriting.snapshots import kind_of, shape_of
 from frostfold.serialization import serde
@@ -67,7 +71,13 @@ def folded_values(folded: Folded) -> list[FoldedValue]:
     return values
 
 
-def unfolded_nodes(split: Split) -> list[Unfolded]:
+def cure_for(node: Node, reason: Reason, dimensions: Dimensions) -> str:
+    if reason is Reason.SYMBOLIC:
+        return dimensions.how_to_pin(symbols([fake(each) for each in (node, *node.all_input_nodes)]))
+    return REASONS[reason][1]
+
+
+def unfolded_nodes(split: Split, dimensions: Dimensions) -> list[Unfolded]:
     """Only the first node of each chain: the rest follow from it."""
 
     def is_first(node: Node, reason: Reason) -> bool:
@@ -76,7 +86,14 @@ def unfolded_nodes(split: Split) -> list[Unfolded]:
 
     lowered = {node for node in split.reasons if marks.LOW_PRECISION.is_on(node)}
     return [
-        Unfolded(node.name, kind_of(node), module_path(node), source_line(node), reason.value)
+        Unfolded(
+            node.name,
+            kind_of(node),
+            module_path(node),
+            source_line(node),
+            reason.value,
+            cure_for(node, reason, dimensions),
+        )
         for node, reason in split.reasons.items()
         if node.op == "call_function" and not node._erased and is_tensor(node) and reason is not Reason.INPUT
         if is_first(node, reason) and not (reason is Reason.QUANTIZED and lowered.issuperset(node.users))

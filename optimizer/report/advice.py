@@ -10,7 +10,7 @@ REASONS = {
         "it is random or uninitialized, and so differs on every call",
         "Call .eval() before exporting, or make it once and store it in a buffer.",
     ),
-    "symbolic shape": ("its size is dynamic", "Fix the size with --pin DIM=N."),
+    "symbolic shape": ("its size is dynamic", "If the size never changes, pass --pin."),
     "data-dependent size": (
         "its size depends on values that can change",
         "Compute it once in __init__, and store it in a buffer.",

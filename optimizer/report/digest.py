@@ -2,17 +2,20 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from frostfold.common.grouping import grouped as grouped
 from frostfold.common.sizes import format_flops, format_size
+from frostfold.common.weight_names import unfolded_name
 from frostfold.report.advice import REASONS
-from frostfold.report.records import Cost, FoldedValue, LayerPrecision, Report, Summary, Verification
+from frostfold.report.records import Cost, FoldedValue, LayerPrecision, Report, Rewrite, Speed, Summary, Verification
 
 _Item = TypeVar("_Item")
 _MOST_MODULES = 12
+_FEW_GROUPS = 12
 _LEAST_SHARE = 0.1  # of any cost, for a module to be opened
 
 
@@ -42,6 +45,7 @@ class ModuleRow:
     name: str
     copies: int
     costs: list[Cost]  # one for each program
+    members: list[str]
 
 
 @dataclass(frozen=True)
@@ -94,10 +98,18 @@ def any_layer(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
+def _any_number(name: str) -> str:
+    return re.sub(r"\d+(?![^.])", "*", name)
+
+
 def shared_name(names: Iterable[str]) -> str:
     """One name for names that differ only in layer numbers."""
-    columns = zip(*(name.split(".") for name in names), strict=False)
-    return ".".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
+
+    def shared(parts: tuple[str, ...]) -> str:
+        patterns = set(parts) if len(set(parts)) == 1 else set(map(_any_number, parts))
+        return patterns.pop() if len(patterns) == 1 else "*"
+
+    return ".".join(map(shared, zip(*(name.split(".") for name in names), strict=False)))
 
 
 def short_name(name: str) -> str:
@@ -107,11 +119,16 @@ def short_name(name: str) -> str:
     return ".".join(parts[max(named, default=0) :])
 
 
-def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+def by_layer(
+    items: Iterable[_Item], name: Callable[[_Item], str], kind: Callable[[_Item], Hashable] = lambda item: None
+) -> list[list[_Item]]:
+    """Items of one kind whose names differ only in layer numbers.
+
+    If that leaves many groups, the numbers that end a word count as layer numbers too, as in `block2.layer12.norm1`.
+    """
+    items = list(items)
+    groups = grouped(items, lambda item: (kind(item), any_layer(name(item))))
+    return groups if len(groups) <= _FEW_GROUPS else grouped(items, lambda item: (kind(item), _any_number(name(item))))
 
 
 def changed_ops(before: Summary, after: Summary) -> list[tuple[str, int, int]]:
@@ -138,7 +155,7 @@ def by_module(*summaries: Summary, everything: bool = False) -> list[ModuleRow]:
         sums = [Cost(*(sum(map(measure.of, parts)) for measure in COSTS)) for parts in costs]
         is_remainder = members[0].count(".") + 1 < depth and any_layer(members[0]) in parents
         name = f"{shared_name(heads)} (own)" if is_remainder else shared_name(heads)
-        return ModuleRow(name or "(top level)", len(heads), sums)
+        return ModuleRow(name or "(top level)", len(heads), sums, members)
 
     def share(group: tuple[int, list[str]]) -> float:
         pairs = zip(row(*group).costs, summaries, strict=True)
@@ -163,30 +180,40 @@ def by_module(*summaries: Summary, everything: bool = False) -> list[ModuleRow]:
     if len(groups) <= most:
         return [row(*group) for group in groups]
     rest = sorted(groups, key=share, reverse=True)[most - 1 :]
-    others = row(0, [name for _, members in rest for name in members]).costs
-    return [*(row(*group) for group in groups if group not in rest), ModuleRow(f"({len(rest)} others)", 1, others)]
+    others = replace(row(0, [name for _, members in rest for name in members]), name=f"({len(rest)} others)")
+    return [*(row(*group) for group in groups if group not in rest), others]
+
+
+def module_times(speed: Speed, row: ModuleRow) -> list[float]:
+    """Milliseconds before and after."""
+    times = [speed.modules[name] for name in row.members if name in speed.modules]
+    return [sum(before for before, _ in times), sum(after for _, after in times)]
 
 
 def folded_groups(report: Report) -> list[list[FoldedValue]]:
     """Values that are made the same way in repeated layers."""
 
     def recipe(value: FoldedValue) -> Hashable:
-        stem = re.sub(r"(_\d+)?_folded(_\d+)?$", "", any_layer(value.name))
-        return stem, tuple((any_layer(step.label), step.inputs) for step in value.recipe)
+        return tuple((_any_number(step.label), step.inputs) for step in value.recipe)
 
-    return grouped(report.folded, recipe)
+    return by_layer(report.folded, lambda value: unfolded_name(value.name), recipe)
 
 
 def group_name(values: list[FoldedValue]) -> str:
     names = [value.name for value in values]
-    return shared_name(names) if len(set(map(any_layer, names))) == 1 else names[0]
+    return shared_name(names) if len(set(map(_any_number, names))) == 1 else names[0]
+
+
+def rewrite_groups(report: Report) -> list[list[Rewrite]]:
+    """Rewrites that one rule made at one line of the source, in repeated layers."""
+    return by_layer(report.rewrites, lambda each: each.module, lambda each: (each.rule, each.op, each.source))
 
 
 def near_misses(report: Report) -> list[NearMiss]:
-    misses = [(node.module, node.op, node.source, *REASONS[node.reason]) for node in report.unfolded]
+    misses = [(node.module, node.op, node.source, REASONS[node.reason][0], node.cure) for node in report.unfolded]
     misses += [(no.module, f"{no.rule} at {no.op}", no.source, no.detail, no.cure) for no in report.refusals]
     near = []
-    for group in grouped(misses, lambda miss: (any_layer(miss[0]), *miss[1:])):
+    for group in by_layer(misses, lambda miss: miss[0], lambda miss: miss[1:]):
         _, what, source, reason, cure = group[0]
         near.append(NearMiss(what, shared_name(miss[0] for miss in group), source, reason, cure, len(group)))
     return near

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from frostfold.common.sizes import format_size
 from frostfold.common.version import VERSION
-from frostfold.report import digest, recipes
+from frostfold.report import digest, recipes, speed
 from frostfold.report.drawing import draw
 from frostfold.report.records import Report
 
@@ -27,14 +27,17 @@ def render(report: Report, suffix: str, title: str) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"size": format_size, "code": _code}
+    environment.filters |= {"size": format_size, "code": _code, "breakable": _breakable}
     # Layers repeat, so each distinct picture is drawn once.
-    scenes = dict.fromkeys(scene for rewrite in report.rewrites for scene in rewrite.scenes if is_html)
+    rewrites = digest.rewrite_groups(report) if is_html else []
+    scenes = dict.fromkeys(scene for group in rewrites for scene in group[0].scenes)
     return environment.get_template(f"report{suffix}").render(
         report=report,
         title=title,
         version=VERSION,
         digest=digest,
+        speed=speed,
+        rewrites=rewrites,
         tree=recipes.tree,
         pictures={scene: draw(scene, number) for number, scene in enumerate(scenes)},
     )
@@ -42,6 +45,11 @@ def render(report: Report, suffix: str, title: str) -> str:
 
 def _html_text(value: object) -> object:
     return value if isinstance(value, Markup) else digest.printable(value)
+
+
+def _breakable(name: str) -> Markup:
+    """A dotted name that a browser may break after its dots."""
+    return Markup(".<wbr>").join(digest.printable(name).split("."))
 
 
 def _markdown_text(value: object) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 SCHEMA_VERSION = 1
+#: Two timings that are closer than this share are called the same.
+TIMING_NOISE = 0.05
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ class Unfolded:
     module: str
     source: str
     reason: str
+    cure: str = ""
 
 
 @dataclass(frozen=True)
@@ -196,12 +199,49 @@ class Timing:
     load_seconds: float
     ops: dict[str, float]
     steps: list[StepTiming]
+    #: `load`, or `stock` for stock torch.
+    runner: str = "load"
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """`speedup` is that of the last program over the first. `passed` is false if it is below `min_speedup`."""
+
     threads: int
     timings: list[Timing]
+    processor: str = ""
+    speedup: float = 1.0
+    min_speedup: float | None = None
+    passed: bool = True
+    was_busy: bool = False
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Medians of the original in stock torch, and of the result in stock torch and through `frostfold.load`."""
+
+    #: Of the result over the original: through `frostfold.load`, and in stock torch.
+    speedup: float
+    stock_speedup: float
+    original_ms: float
+    stock_ms: float
+    loaded_ms: float
+    processor: str
+    #: None on a GPU.
+    threads: int | None
+    #: The shape of each tensor that the programs were called with.
+    inputs: dict[str, list[int]]
+    #: Each module's part of `original_ms` and of `loaded_ms`, without its submodules.
+    modules: dict[str, list[float]]
+    #: The share of `loaded_ms` that is spent in torch's own ops.
+    torch_share: float
+    #: Whether other work kept the threads waiting for a core, which distorts the timings.
+    was_busy: bool
+    next_step: str = ""
+
+    @property
+    def is_gain(self) -> bool:
+        return self.speedup >= 1 + TIMING_NOISE
 
 
 @dataclass(frozen=True)
@@ -305,6 +345,9 @@ class Report:
     precision: Precision | None = None
     verification: Verification | None = None
     files: dict[str, int] = field(default_factory=dict)
+    speed: Speed | None = None
+    #: Why there is no `speed`, if one was wanted.
+    not_timed: str | None = None
 
     @property
     def rule_counts(self) -> Counter[str]:

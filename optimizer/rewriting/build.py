@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.nodes import Size, aten, dtype, fake, rank, shape
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal
@@ -24,7 +25,9 @@ def size(g: Rewriter, wanted: Size, near: Node) -> Any:
         return reduce(lambda a, b: g.call(operator.mul, a, b), (size(g, factor, near) for factor in wanted.args))
     if wanted in shape(near):
         return g.call(aten.sym_size.int, near, shape(near).index(wanted))
-    raise Refusal(f"the size {wanted} cannot be read from any input", "Fix the size with --pin DIM=N.")
+    raise Refusal(
+        f"the size {wanted} cannot be read from any input", Dimensions(g.program).how_to_pin(wanted.free_symbols)
+    )
 
 
 def reshape(g: Rewriter, node: Node, sizes: Sequence[Size]) -> Node:

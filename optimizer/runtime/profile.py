@@ -18,11 +18,11 @@ from frostfold.runtime.codegen import callee_of, compile_steps
 from frostfold.runtime.executable import Executable
 from frostfold.runtime.provider import Profiled, Region, Work
 
-_CALLS = 9
 
-
-def profile(executable: Executable, inputs: Sequence[Any], device: str) -> list[StepTiming]:
-    """In the order of running, each with the median of several calls. The calls write the program's state."""
+def measure(
+    executable: Executable, inputs: Sequence[Any], device: str, count: int, rewind: Callable[[], None]
+) -> list[Work]:
+    """In the order of running, each with the median of `count` calls. `rewind` runs before each call."""
     calls: list[list[Work]] = []
 
     def timed(node: Node, label: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -44,11 +44,15 @@ def profile(executable: Executable, inputs: Sequence[Any], device: str) -> list[
     regions = {region: partial(timed_region, region) for region in executable.regions}
     function = compile_steps(executable.steps, executable.inputs, executable.outputs, callees)
     bound = function({**executable.values, **regions})
-    for _ in range(_CALLS):
+    for _ in range(count):
+        rewind()
         calls.append([])
         executable.run(bound, inputs)
+    return _medians(calls)
 
-    works = _medians(calls)
+
+def profile(executable: Executable, works: list[Work]) -> list[StepTiming]:
+    """Adds each kernel's share of the machine's limit, and the reason for each op that was left to torch."""
     reasons = {node: why for each in executable.providers for node, why in getattr(each, "reasons", {}).items()}
     weight_bytes = sum(work.weight_bytes for work in works)
     return [_as_record(work, weight_bytes, reasons.get(work.node)) for work in works]

@@ -5,14 +5,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import Tensor
 
 from frostfold.analysis.effects import volatile_values
 from frostfold.common.errors import FrostfoldError, first_line
 from frostfold.common.options import require_choice
 from frostfold.graph.pool import Pool
 from frostfold.graph.program import Program
-from frostfold.graph.tensors import clone_together
+from frostfold.graph.tensors import clone_tensors, clone_together
 from frostfold.runtime.amx import Amx
 from frostfold.runtime.cuda_graph import CudaGraphs
 from frostfold.runtime.executable import Adopt, Executable
@@ -82,7 +81,7 @@ def _failure_of(engine: "Engine", executable: Executable, program: Program) -> s
         compared = {region: self_check.compared(executable.values[region], program.tensors) for region in regions}
         function = executable.bound_to({**compared, **clone_together(state), **program.other_values()})
         with torch.random.fork_rng(devices=[]):
-            executable.run(function, _copies(flat))
+            executable.run(function, clone_tensors(flat))
 
     try:
         calls = self_check.example_calls(program)
@@ -98,8 +97,3 @@ def _failure_of(engine: "Engine", executable: Executable, program: Program) -> s
     if is_file:
         remember(key, b"")
     return None
-
-
-def _copies(flat: list[Any]) -> list[Any]:
-    tensors = clone_together({position: value for position, value in enumerate(flat) if isinstance(value, Tensor)})
-    return [tensors.get(position, value) for position, value in enumerate(flat)]

@@ -125,9 +125,9 @@ class _Values:
             self._metadata[key] = literals.node_metadata(stored)
         return self._metadata[key]
 
-    def operator(self, target: str) -> Any:
+    def operator(self, target: str, meta: dict[str, Any]) -> Any:
         if target not in self._operators:
-            self._operators[target] = operator_named(target)
+            self._operators[target] = operator_named(target, meta.get("stack_trace") or "")
         return self._operators[target]
 
 
@@ -168,7 +168,8 @@ class _GraphDecoder:
             node.meta["val"] = literal(stored)
 
     def _add_call(self, stored: Any) -> None:
-        op, meta = self._values.operator(text(stored["target"])), self._values.metadata(stored["metadata"])
+        meta = self._values.metadata(stored["metadata"])
+        op = self._values.operator(text(stored["target"]), meta)
         given = [
             Argument(text(item["name"]), self._argument(item["arg"], meta), item.get("kind"))
             for item in checked(stored["inputs"], list)

@@ -1,8 +1,9 @@
 """Finds the op that a graph's JSON names, and sorts a node's arguments into positional and keyword ones."""
 
-import importlib
+import importlib.util
 import keyword
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import torch
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload
 
 from frostfold.common.errors import UnusableInput
+from frostfold.common.op_traits import TABLES
 from frostfold.files.screening import Suspicious
+from frostfold.graph.nodes import innermost_line
 
 # Torch's own ops that exist only once a module is imported. Dynamo imports nearly all of those.
 _LIBRARIES = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed", "export": "torch.export.custom_ops"}
@@ -25,7 +28,7 @@ class Argument(NamedTuple):
     kind: int | None
 
 
-def operator_named(target: str) -> Any:
+def operator_named(target: str, stack_trace: str = "") -> Any:
     """`target` has been screened: it is under `torch.ops`, or is one of a few functions of sizes."""
     if not target.startswith("torch.ops."):
         module, _, name = target.rpartition(".")
@@ -39,16 +42,20 @@ def operator_named(target: str) -> Any:
         return op
     if op is not None:
         raise Suspicious(f"the op {target!r}")
-    if namespace == "mkldnn" and not torch.backends.mkldnn.is_available():
-        raise UnusableInput(
-            "The program was optimized with --target cpu for oneDNN, which this build of torch lacks. "
-            "Optimize the original export on this machine, or with --target portable."
-        )
-    if namespace in ("aten", "higher_order", "mkldnn"):
+    if advice := next((table.when_missing for table in TABLES if table.namespace == namespace), ""):
+        raise UnusableInput(advice)
+    if namespace in ("aten", "higher_order"):
         raise _needs_newer_torch(target)
-    raise UnusableInput(
-        f"The program uses the custom op {namespace}::{name}. Pass --import with the module that registers it."
-    )
+    raise UnusableInput(f"The program uses the custom op {namespace}::{name}. {_how_to_import(namespace, stack_trace)}")
+
+
+def _how_to_import(namespace: str, stack_trace: str) -> str:
+    """A library's ops usually bear its name. Looking for a top-level module does not run it."""
+    with suppress(ImportError, ValueError):
+        if importlib.util.find_spec(namespace):
+            return f"Pass --import {namespace}, if that is the module that registers it."
+    caller = f" The model calls it at {line}" if (line := innermost_line(stack_trace)) else ""
+    return f"Pass --import with the module or the .py file that registers it.{caller}"
 
 
 def _find(path: Sequence[str]) -> Any:

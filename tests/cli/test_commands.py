@@ -12,12 +12,13 @@ from sample_models import build
 from tests.support import Model, randn, save
 
 
-def test_optimize_reports_on_one_screen(run, tmp_path):
-    result = run("optimize demo.pt2")
+def test_optimize_reports_on_one_screen(run, tmp_path, brief_timing):
+    result = run("optimize demo.pt2 --bench")
     assert (result.exit_code, result.stderr) == (0, "")
     assert {path.name for path in tmp_path.iterdir()} == {"demo.pt2", "demo.frozen.pt2", "demo.frozen.safetensors"}
     lines = result.stdout.splitlines()
     assert len(lines) <= 24
+    assert lines[0].endswith(" ms with frostfold.load") or lines[1].endswith("frostfold.load")
     assert max(map(len, lines)) <= 80
     assert all(word in result.stdout for word in ("batch_norm", "fold-affine", "Verified", "Weight bytes"))
 
@@ -61,7 +62,8 @@ def test_split_checkpoint_and_fuse(run, tmp_path):
 
 
 def test_bench(run):
-    assert "Speed-up" in run("bench demo.pt2 demo.pt2 --seconds 0 --per-op").stdout
+    gate = run("bench demo.pt2 demo.pt2 --seconds 0 --per-op --min-speedup 1e9")
+    assert (gate.exit_code, "FAIL  --min-speedup" in gate.stdout, "(stock torch)" in gate.stdout) == (1, True, True)
     (timing,) = json.loads(run("bench demo.pt2 --seconds 0 --per-op --json").stdout)["timings"]
     assert timing["low"] <= timing["median"] <= timing["high"]
     assert "conv2d" in timing["ops"]
@@ -89,6 +91,8 @@ def test_bench(run):
         ("optimize demo.pt2 --keep haed", "Did you mean 'head'"),
         ("optimize demo.pt2 --report r.txt", ".json, .md or .html"),
         ("optimize demo.pt2 --report absent/r.md", "no folder"),
+        ("bench demo.pt2 --min-speedup 2", "two programs"),
+        ("bench demo.pt2 demo.pt2 --min-speedup nan", "above zero"),
         ("diff demo.pt2 absent.pt2", "absent.pt2"),
         ("check demo.pt2", "nothing to check"),
         ("check demo.pt2 --forbid batchnorm", "Did you mean 'batch_norm'"),
@@ -123,7 +127,7 @@ def test_import_registers_a_custom_op(run, tmp_path):
     """
     (tmp_path / "kitchen_ops.py").write_text(textwrap.dedent(module))
     subprocess.run([sys.executable, "kitchen_ops.py"], check=True)
-    assert "kitchen::whisk" in run("optimize custom.pt2").stderr
+    assert all(words in run("optimize custom.pt2").stderr for words in ("kitchen::whisk", "at kitchen_ops.py:"))
     assert "Verified" in run("optimize custom.pt2 --import kitchen_ops").stdout
 
 

@@ -26,7 +26,7 @@ def model(run, tmp_path):
 )
 def test_a_command_has_the_flags_of_its_function_and_no_others(command, option_set):
     def names(options):
-        return {flag.name for flag in frostfold.flags_of(options).values()}
+        return {flag.name.partition("/")[0] for flag in frostfold.flags_of(options).values()}
 
     present = {name for parameter in typer.main.get_command(app).commands[command].params for name in parameter.opts}
     assert present & names(frostfold.OptimizeOptions) == names(option_set)

@@ -17,4 +17,8 @@ ONEDNN = OpTable(
     kernel_prefixes="mkldnn. mkl. mkldnn_ mkl_",
     epilogue_arguments="attr binary_attr unary_attr",
     epilogue_names={"swish": "silu"},
+    when_missing=(
+        "The program was optimized with --target cpu for oneDNN, which this build of torch lacks. "
+        "Optimize the original export on this machine, or with --target portable."
+    ),
 )

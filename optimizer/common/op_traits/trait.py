@@ -102,3 +102,5 @@ class OpTable:
     epilogue_arguments: str = ""
     #: ATen's name for each such op that the library calls something else.
     epilogue_names: dict[str, str] = field(default_factory=dict)
+    #: What to tell someone whose build of torch lacks one of these ops, if a newer torch is not the cure.
+    when_missing: str = ""

@@ -10,7 +10,8 @@ function filter() {
     row.hidden = (rule && row.dataset.rule !== rule) || !words.every((word) => texts[at].includes(word));
   });
   buttons.forEach((button) => button.setAttribute("aria-pressed", button.value === rule));
-  document.getElementById("shown").textContent = rows.filter((row) => !row.hidden).length;
+  const counts = rows.filter((row) => !row.hidden).map((row) => Number(row.dataset.count));
+  document.getElementById("shown").textContent = counts.reduce((sum, count) => sum + count, 0);
 }
 
 search.addEventListener("input", filter);

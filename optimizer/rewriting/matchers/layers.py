@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.graph.geometry import Geometry
-from frostfold.graph.nodes import arguments, aten, dtype, is_static, rank, shape
+from frostfold.graph.nodes import arguments, aten, dtype, inherit_origin, is_static, rank, shape
 from frostfold.rewriting import build
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal
@@ -107,7 +107,9 @@ class Layer:
         if geometry != _geometry(self.node, shape(arguments(self.node)["weight"])[2:]):
             op = op.overloadpacket.default
             given |= {"padding": list(geometry.padding or ()), "dilation": list(geometry.dilation)}
-        return g.call_by_name(op, given)
+        built = g.call_by_name(op, given)
+        inherit_origin(built, self.node)  # so that reports name the layer, and not what was folded into it
+        return built
 
 
 def narrow(g: Rewriter, wide: Node, to: torch.dtype) -> Node:

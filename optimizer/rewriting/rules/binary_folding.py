@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from frostfold.analysis.layouts import has_same_layout
-from frostfold.graph.nodes import arguments, aten, dtype, fake, inherit_origin, rank, shape
+from frostfold.graph.nodes import arguments, aten, dtype, fake, rank, shape
 from frostfold.report.advice import NO_OTHER_USE
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.affine import AFFINES, read_affine
@@ -74,9 +74,7 @@ def _scale_inputs(g: Rewriter, layer: Layer, source: Node, scale: Node | None, s
     wide = layer.widened(g)
     weight = wide.scale_weight(g, scale, outputs=False) if scale else layer.weight
     bias = build.add(g, wide.bias, wide.response(g, shift)) if shift else layer.bias
-    built = replace(layer, input=source, weight=weight, bias=bias).build(g)
-    inherit_origin(built, layer.node)
-    return built
+    return replace(layer, input=source, weight=weight, bias=bias).build(g)
 
 
 @rule("fold-affine-forward", AFFINES, exact=False)

@@ -23,8 +23,10 @@ COMMANDS = [
     "inspect IN --show-folded",
     "inspect IN --why *",
     "optimize IN -o OUT",
+    "optimize IN -o OUT --bench",
     "optimize IN -o OUT --target cpu",
     "optimize IN -o OUT --precision bf16 --max-error 1",
+    "optimize IN -o OUT --precision int16",
     "optimize IN -o OUT --report HTML",
     "verify IN OUT",
     "diff IN OUT",
@@ -63,7 +65,7 @@ def beside_stock(name: str, source: Path, folder: Path, rounds: int) -> None:
     runs: dict[str, Callable[[], object]] = {
         "script": partial(processes.run, sys.executable, script, source, folder / "stock.pt2", *imports),
         "unverified": partial(optimize, "--no-verify", "--weights", "embedded"),
-        "default": optimize,
+        "default": partial(optimize, "--no-bench"),
     }
     stock, *ours = medians(runs, rounds)
     loads = {"stock": lambda: torch.export.load(output).module(), "ours": lambda: frostfold.load(output)}

@@ -64,27 +64,16 @@ if TYPE_CHECKING:
     from frostfold.api.verify import verify
     from frostfold.api.why import why
 
+#: Any other name that is imported on first use lives in the file of its own name.
 _HOMES = {
-    "bench": "bench",
     "Observed": "calibrate",
-    "calibrate": "calibrate",
     "convert": "calibrate",
     "observe": "calibrate",
-    "check": "check",
-    "diff": "diff",
     "export_function": "export",
     "FrozenModule": "freeze",
-    "freeze": "freeze",
-    "fuse": "fuse",
-    "load": "load",
     "load_all": "load",
     "Result": "result",
-    "optimize": "optimize",
-    "preview": "preview",
     "Halves": "split",
-    "split": "split",
-    "verify": "verify",
-    "why": "why",
 }
 
 __all__ = [
@@ -158,6 +147,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "hf":  # not in __all__, since it needs transformers
         return import_module("frostfold.hf")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'frostfold' has no attribute '{name}'")
-    return getattr(import_module(f"frostfold.api.{_HOMES[name]}"), name)
+    return getattr(import_module(f"frostfold.api.{_HOMES.get(name, name)}"), name)

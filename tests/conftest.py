@@ -26,6 +26,7 @@ def brief_timing(monkeypatch):
     monkeypatch.delenv("FROSTFOLD_BENCH")
     monkeypatch.setattr("frostfold.api.gain._SECONDS", 0.0)
     monkeypatch.setattr("frostfold.api.gain._LONGEST_CALL_SECONDS", 3600)
+    monkeypatch.setattr("frostfold.api.gain.processor_name", lambda device: "Z80")
 
 
 @pytest.fixture

@@ -19,6 +19,11 @@ def _trend(before: int, after: int) -> str:
     return "green" if after < before else "yellow"
 
 
+def _rows_shown(count: int) -> int:
+    """A line that says "1 more" would save nothing."""
+    return count if count == _MOST_ROWS + 1 else _MOST_ROWS
+
+
 def gain(report: Report, program: str = "") -> Group | None:
     if (found := speed.gain(report)) is None:
         return None
@@ -39,7 +44,7 @@ def totals(before: Summary, after: Summary) -> Table:
 def ops(before: Summary, after: Summary, everything: bool = False) -> Table | None:
     """The ops whose count changed most."""
     changed = digest.changed_ops(before, after)
-    most = len(changed) if everything or len(changed) == _MOST_ROWS + 1 else _MOST_ROWS
+    most = len(changed) if everything else _rows_shown(len(changed))
     grid = table("Ops that changed", ">Before", ">After")
     for op, old, new in changed[:most]:
         grid.add_row(plain(op), str(old), Text(str(new), _trend(old, new)))
@@ -51,8 +56,12 @@ def ops(before: Summary, after: Summary, everything: bool = False) -> Table | No
 
 def changes(report: Report) -> RenderableType:
     rules = table("Rules applied", ">Times")
-    for rule, count in digest.rule_counts(report):
-        rules.add_row(rule, str(count))
+    counts = digest.rule_counts(report)
+    most = _rows_shown(len(counts))
+    for rule, count in counts[:most]:
+        rules.add_row(plain(rule), str(count))
+    if rest := counts[most:]:
+        rules.add_row(f"{len(rest)} more", str(sum(count for _, count in rest)), style="dim")
     sides = [side for side in (ops(report.before, report.after), rules) if side and side.row_count]
     both = Table(box=box.SQUARE, show_header=False, show_edge=False, pad_edge=False, padding=(0, 3), border_style="dim")
     both.add_row(*sides)

@@ -88,7 +88,7 @@ def _open(name: str, path: Path) -> _Part:
 def _uses(name: str, part: _Part) -> list[str]:
     found = (op for op in part.ops if name in spellings(op))
     uses = []
-    for group in digest.by_layer(found, lambda op: op.module, lambda op: op.kind):
+    for group in digest.by_layer(found, lambda op: op.module, lambda op: op.kind, few=6):
         module = digest.shared_name(op.module for op in group)
         uses.append(f"{group[0].kind}{digest.times(len(group))} in {module or 'the top level'}")
     return uses

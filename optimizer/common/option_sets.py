@@ -70,7 +70,7 @@ class _Weights(TypedDict, total=False):
     weights: str
 
 
-class OptimizeOptions(_Folding, _Target, _Checkpoint, _Groups, _Precision, _Inputs, _Verify, _Weights):
+class OptimizeOptions(_Folding, _Target, _Checkpoint, _Groups, _Precision, _Inputs, _Verify, _Weights, total=False):
     """Every option."""
 
     bench: bool | None

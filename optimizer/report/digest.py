@@ -15,7 +15,7 @@ from frostfold.report.records import Cost, FoldedValue, LayerPrecision, Report, 
 
 _Item = TypeVar("_Item")
 _MOST_MODULES = 12
-_FEW_GROUPS = 12
+_FEW_GROUPS = 24
 _LEAST_SHARE = 0.1  # of any cost, for a module to be opened
 
 
@@ -120,15 +120,15 @@ def short_name(name: str) -> str:
 
 
 def by_layer(
-    items: Iterable[_Item], name: Callable[[_Item], str], kind: Callable[[_Item], Hashable] = lambda item: None
+    items: Iterable[_Item], name: Callable[[_Item], str], kind: Callable[[_Item], Hashable], few: int = _FEW_GROUPS
 ) -> list[list[_Item]]:
     """Items of one kind whose names differ only in layer numbers.
 
-    If that leaves many groups, the numbers that end a word count as layer numbers too, as in `block2.layer12.norm1`.
+    If that leaves more than `few` groups, a number that ends a word counts too, as in `block2.layer12.norm1`.
     """
     items = list(items)
     groups = grouped(items, lambda item: (kind(item), any_layer(name(item))))
-    return groups if len(groups) <= _FEW_GROUPS else grouped(items, lambda item: (kind(item), _any_number(name(item))))
+    return groups if len(groups) <= few else grouped(items, lambda item: (kind(item), _any_number(name(item))))
 
 
 def changed_ops(before: Summary, after: Summary) -> list[tuple[str, int, int]]:

@@ -18,7 +18,7 @@ def test_optimize_reports_on_one_screen(run, tmp_path, brief_timing):
     assert {path.name for path in tmp_path.iterdir()} == {"demo.pt2", "demo.frozen.pt2", "demo.frozen.safetensors"}
     lines = result.stdout.splitlines()
     assert len(lines) <= 24
-    assert lines[0].endswith(" ms with frostfold.load") or lines[1].endswith("frostfold.load")
+    assert lines[0].endswith(" ms with frostfold.load")
     assert max(map(len, lines)) <= 80
     assert all(word in result.stdout for word in ("batch_norm", "fold-affine", "Verified", "Weight bytes"))
 
@@ -122,7 +122,10 @@ def test_import_registers_a_custom_op(run, tmp_path):
         whisk.register_fake(torch.empty_like)
 
         if __name__ == "__main__":
-            Model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: whisk(x) + torch.arange(3)})
+            class Model(torch.nn.Module):
+                def forward(self, x):
+                    return whisk(x) + torch.arange(3)
+
             torch.export.save(torch.export.export(Model(), (torch.ones(3),)), "custom.pt2")
     """
     (tmp_path / "kitchen_ops.py").write_text(textwrap.dedent(module))

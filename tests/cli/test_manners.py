@@ -2,11 +2,13 @@ import json
 import os
 import subprocess
 import sys
+from collections import OrderedDict
 
 import pytest
+import torch
 from torch import nn
 
-from tests.support import Model, batch_norm, conv, cube, posix_only, save
+from tests.support import Model, batch_norm, conv, cube, posix_only, randn, save
 
 COMMANDS = ("optimize", "inspect", "verify", "diff", "check", "bench")
 
@@ -99,6 +101,29 @@ def test_check_lists_every_breach_and_exits_one(run):
     run("optimize demo.pt2")
     result = run(f"check demo.frozen.pt2 {gates.replace('1kB', '1.5m')} --json")
     assert (result.exit_code, json.loads(result.stdout)["passed"]) == (0, True)
+
+
+def test_like_layers_share_a_line_though_their_numbers_end_their_names(run, tmp_path):
+    layers = nn.Sequential(OrderedDict((f"norm{number}", batch_norm()) for number in range(30)))
+    save(tmp_path, Model(lambda m, x: m.block1(x), block1=layers), cube())
+    assert run("check model.pt2 --forbid batch_norm").stdout.splitlines()[1:] == [
+        "      batch_norm x30 in block1.norm*"
+    ]
+
+
+def test_advice_to_pin_names_the_dimension(run, tmp_path):
+    model = Model(lambda m, x: x + torch.arange(x.shape[1]).exp())
+    save(tmp_path, model, randn(2, 5), dynamic=[{0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}])
+    for view in ("--show-folded", "--why exp"):
+        assert "pass --pin inputs_0.1=5." in run(f"inspect model.pt2 {view}").stdout
+
+
+def test_a_failed_verification_writes_its_report(run, tmp_path):
+    save(tmp_path, Model(lambda m, x: m.layer(x), layer=nn.Linear(8, 8)), randn(2, 8))
+    result = run("optimize model.pt2 --precision bf16 --max-error 1e-9 --report r.json --report r.html")
+    assert (result.exit_code, (tmp_path / "model.frozen.pt2").exists()) == (1, False)
+    assert json.loads((tmp_path / "r.json").read_text())["verification"]["passed"] is False
+    assert '<div class="note bad">' in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
 def test_show_folded_collapses_layers_and_names_a_cure(run):

@@ -108,7 +108,9 @@ class PrecisionPlanner:
 
     def _new_chooser(self, calibrator: Calibrator) -> Chooser:
         progress = self._options.progress
-        return Chooser(Trials(calibrator, progress), costs.this_processor(), progress)
+        # `auto` chooses by the errors on the calibration inputs, which a weight that was fitted to them would flatter.
+        fitted = [each for each in self._formats if each.needs_calibration or self._options.precision != AUTO]
+        return Chooser(Trials(calibrator, fitted, progress), costs.this_processor(), progress)
 
     def leave_more_margin(self) -> bool:
         """Call this when a choice was over the budget. Returns whether the next one can differ."""

@@ -1,7 +1,7 @@
 """Tries formats out on the layers of a calibrated program."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,8 +25,9 @@ class Trials:
     Everything is computed when it is first asked for, and then remembered.
     """
 
-    def __init__(self, calibrator: Calibrator, progress: Callable[[str], None]) -> None:
-        self._calibrator, self._progress = calibrator, progress
+    def __init__(self, calibrator: Calibrator, fitted: Collection[Format], progress: Callable[[str], None]) -> None:
+        """Only the `fitted` formats learn from calibration."""
+        self._calibrator, self._fitted, self._progress = calibrator, fitted, progress
         self._cases = _spaced(calibrator.cases, _MOST_TOGETHER)
         self._fits: dict[tuple[str, str], Any] = {}
         self._functions: dict[tuple[str, str], LayerFunction | None] = {}
@@ -52,9 +53,9 @@ class Trials:
     @torch.no_grad()
     def fit(self, name: str, number_format: Format) -> Any:
         key = (name, number_format.name)
-        if key not in self._fits:
-            self._fits[key] = number_format.fit(self.specimens[name]) if name in self.specimens else None
-        return self._fits[key]
+        if key not in self._fits and number_format in self._fitted:
+            self._fits[key] = number_format.fit(self.specimens[name])
+        return self._fits.get(key)
 
     @torch.no_grad()
     def function(self, name: str, number_format: Format) -> LayerFunction | None:

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,11 +14,19 @@ from torch.fx import Node
 from frostfold.folding.blocks import BLOCK_ELEMENTS
 from frostfold.graph.input_rounding import rounded_input
 from frostfold.graph.nodes import shape
-from frostfold.graph.quantized import ROTATIONS, Call, Quantized, decoded, hadamard, rotated
+from frostfold.graph.quantized import ROTATIONS, Call, Quantized, hadamard, rotated
 from frostfold.precision.costs import PASS_COST, Processor, Rates
 from frostfold.precision.format import Specimen
 from frostfold.precision.formats.int8_weights import by_channel
-from frostfold.precision.formats.integers import Integers, Learned, held, integer_rates, stored_rotation
+from frostfold.precision.formats.integers import (
+    Integers,
+    Learned,
+    held,
+    integer_rates,
+    rotated_input,
+    scaled_levels,
+    stored_rotation,
+)
 from frostfold.precision.formats.smoothing import Smoothing, balanced
 from frostfold.precision.layers import shares_weight
 from frostfold.precision.observers import some_rows
@@ -31,8 +40,7 @@ _WORTH_IT = 1.07
 
 @dataclass(frozen=True)
 class _Scheme:
-    #: The width of the rotation.
-    width: int
+    rotation: Tensor | None
     smoothing: Smoothing | None = None
 
     @property
@@ -41,16 +49,17 @@ class _Scheme:
         taken = {
             "centred": smoothing is not None and smoothing.centre is not None,
             "smoothed": smoothing is not None,
-            "rotated": self.width > 1,
+            "rotated": self.rotation is not None,
         }
         return [step for step, is_taken in taken.items() if is_taken]
 
-    def smoothed(self, rows: Tensor) -> Tensor:
-        return rows if self.smoothing is None else self.smoothing.apply(rows)
+    def prepared(self, rows: Tensor) -> Tensor:
+        """The input, as it is just before it is rounded."""
+        return rotated_input(rows if self.smoothing is None else self.smoothing.apply(rows), -1, self.rotation)
 
     def encode(self, weight: Tensor) -> Quantized[Tensor]:
         weight = weight if self.smoothing is None else self.smoothing.widened(weight)
-        return _encode(operator.call, weight, weight.shape, hadamard(self.width) if self.width > 1 else None)
+        return _encode(operator.call, weight, weight.shape, self.rotation)
 
 
 class Int8(Integers):
@@ -61,16 +70,16 @@ class Int8(Integers):
     input_dtype = torch.int8
 
     def encode(self, call: Call, weight: Any, sizes: tuple[int, ...]) -> Quantized[Any]:
-        return _Scheme(_widest(sizes[1])).encode(weight)
+        return _Scheme(_rotation_for(sizes[1])).encode(weight)
 
     def encode_in_graph(self, g: Rewriter, weight: Node) -> Quantized[Node]:
-        width = _widest(shape(weight)[1])
-        return _encode(g.call, weight, shape(weight), stored_rotation(g, hadamard(width)) if width > 1 else None)
+        rotation = _rotation_for(shape(weight)[1])
+        return _encode(g.call, weight, shape(weight), None if rotation is None else stored_rotation(g, rotation))
 
     def fit(self, specimen: Specimen) -> Learned:
         layer, weight = specimen.layer, specimen.weight
         is_shared = shares_weight(layer)
-        scheme = _Scheme(_widest(weight.shape[1])) if is_shared else _best_scheme(specimen)
+        scheme = _Scheme(_rotation_for(weight.shape[1])) if is_shared else _best_scheme(specimen)
         parts, correction = _encode_layer(specimen, scheme)
         bias = correction if specimen.bias is None else specimen.bias + correction
         description = ", ".join(["per image" if math.prod(layer.kernel) > 1 else "per token", *scheme.steps])
@@ -80,8 +89,10 @@ class Int8(Integers):
         return integer_rates(layer, processor.int8, 1, rotation_cost=PASS_COST / 2)
 
 
-def _widest(channels: int) -> int:
-    return max(width for width in ROTATIONS if channels % width == 0)
+@cache
+def _rotation_for(channels: int) -> Tensor | None:
+    width = max(width for width in ROTATIONS if channels % width == 0)
+    return hadamard(width) if width > 1 else None
 
 
 def _encode(call: Call, weight: Any, sizes: tuple[int, ...], rotation: Any) -> Quantized[Any]:
@@ -102,8 +113,8 @@ def _encode_layer(specimen: Specimen, scheme: _Scheme) -> tuple[Quantized[Tensor
     encoded, corrections = [], []
     for block in weight.split(len(weight) if groups > 1 else max(4 * BLOCK_ELEMENTS // weight[0].numel(), 1)):
         encoded.append(scheme.encode(block))
-        rounded = decoded(operator.call, encoded[-1], block.shape)
-        corrections.append(response(block, mean) - response(rounded, scheme.smoothed(mean)))
+        rounded = scaled_levels(encoded[-1], block.shape)
+        corrections.append(response(block, mean) - response(rounded, scheme.prepared(mean)))
     whole, scales = torch.cat([each.whole for each in encoded]), torch.cat([each.scales for each in encoded])
     return replace(encoded[0], whole=whole, scales=scales), torch.cat(corrections)
 
@@ -117,7 +128,11 @@ def _schemes(specimen: Specimen, rows: Tensor) -> Iterator[_Scheme]:
             origin = torch.zeros_like(observer.mean) if centre is None else centre
             typical = torch.linalg.vector_norm(rows - origin, dim=0)
             smoothings += [Smoothing(balanced(size, of_weight), centre) for size in (observer.reach(origin), typical)]
-    return (_Scheme(width, each) for width in sorted({1, _widest(weight.shape[1])}) for each in smoothings)
+    return (
+        _Scheme(rotation, each)
+        for rotation in dict.fromkeys([None, _rotation_for(weight.shape[1])])
+        for each in smoothings
+    )
 
 
 def _best_scheme(specimen: Specimen) -> _Scheme:
@@ -135,8 +150,8 @@ def _best_scheme(specimen: Specimen) -> _Scheme:
     expected = centred_result(rows, weight)
 
     def cost(scheme: _Scheme) -> float:
-        image = rounded_input(scheme.smoothed(rows).T[None], torch.int8, (taps,), scheme.width)
-        actual = centred_result(image[0].T, decoded(operator.call, scheme.encode(weight), weight.shape))
+        image = rounded_input(scheme.prepared(rows).T[None], torch.int8, (taps,))
+        actual = centred_result(image[0].T, scaled_levels(scheme.encode(weight), weight.shape))
         return float((actual - expected).norm().nan_to_num(math.inf)) * _WORTH_IT ** len(scheme.steps)
 
     return min(_schemes(specimen, sample), key=cost)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +43,9 @@ class Learned:
         return self.description
 
 
+_NOTHING_LEARNED = Learned("", None, None)
+
+
 class Integers(Format):
     """A format whose weights are whole numbers with scales."""
 
@@ -62,7 +66,7 @@ class Integers(Format):
         if obstacle := _obstacle(layer):
             raise obstacle
         _require_finite(g, layer.weight)
-        fit, name = fit or Learned("", None, None), layer.node.name
+        fit, name = fit or _NOTHING_LEARNED, layer.node.name
         parts = self.encode_in_graph(g, layer.weight) if fit.parts is None else stored(g, name, fit.parts)
         source = layer.input if fit.smoothing is None else fit.smoothing.build(g, layer)
         bias = layer.bias if fit.bias is None else g.add_weight(f"{name}_bias", fit.bias)
@@ -80,19 +84,32 @@ class Integers(Format):
         return g.call(aten.reshape.default, decoded(g.call, rows, (-1, shape(table)[1])), sizes)
 
     def emulate(self, specimen: Specimen, fit: Learned | None) -> LayerFunction:
-        fit, layer, sizes = fit or Learned("", None, None), specimen.layer, tuple(specimen.weight.shape)
+        fit, layer, sizes = fit or _NOTHING_LEARNED, specimen.layer, tuple(specimen.weight.shape)
         parts = fit.parts or held(specimen.scratch, self.encode(operator.call, specimen.weight, sizes))
-        bias, width = (
-            specimen.bias if fit.bias is None else fit.bias,
-            1 if parts.rotation is None else len(parts.rotation),
-        )
+        bias = specimen.bias if fit.bias is None else fit.bias
 
         def run(x: Tensor) -> Tensor:
             x = x if fit.smoothing is None else fit.smoothing.apply(x, len(layer.kernel))
-            x = rounded_input(x, self.input_dtype, layer.kernel, width)
-            return run_layer(layer, x, decoded(operator.call, parts, sizes), bias)
+            # As in the engine, the input is rotated and the weight is not turned back.
+            x = rounded_input(rotated_input(x, layer.axis, parts.rotation), self.input_dtype, layer.kernel)
+            return run_layer(layer, x, scaled_levels(parts, sizes), bias)
 
         return run
+
+
+def rotated_input(x: Tensor, axis: int, rotation: Tensor | None) -> Tensor:
+    """The channels are at `axis`."""
+    if rotation is None:
+        return x
+    blocks = x.movedim(axis, -1).unflatten(-1, (-1, len(rotation)))
+    return torch.empty_like(x).copy_((blocks @ rotation).flatten(-2).movedim(-1, axis))
+
+
+def scaled_levels(parts: Quantized[Tensor], sizes: Sequence[int]) -> Tensor:
+    """The weight, still rotated. Torch multiplies floats ten times as fast as a mix of dtypes."""
+    whole = parts.whole if parts.has_nibbles else parts.whole.float()
+    weight: Tensor = decoded(operator.call, replace(parts, whole=whole, rotation=None), sizes)
+    return weight
 
 
 def integer_rates(layer: Layer, products: float, bytes_per_weight: float, rotation_cost: float = 0.0) -> Rates:

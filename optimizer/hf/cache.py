@@ -1,10 +1,11 @@
 """A cache that a step writes into, where transformers' own is copied whole to grow by one token.
 
-Keys and values are stored as [position, batch, head, channel], so that the filled part is one stretch of memory.
-A program is given that part with room for its own tokens at the end. That is a *window*.
+Layers that follow each other and are alike share a *store* of keys and one of values, which go by the number of the
+first layer. A store is [layer, batch, head, position, channel], with room for more positions than are filled.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,28 +16,26 @@ from frostfold.common.errors import InputRejected
 
 #: A sliding layer is kept whole here. The model's mask still hides what has slid out.
 PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+PARTS = ("keys", "values")
+_LEAST_ROOM = 64
 
 
-def by_head(window: Tensor) -> Tensor:
-    """As attention takes it: [batch, head, position, channel]."""
-    return window.permute(1, 2, 0, 3)
+def layers_in(stores: Mapping[str, Tensor]) -> Iterator[tuple[int, str, int]]:
+    """The number of each layer, its store, and its place in that."""
+    return ((int(name) + place, name, place) for name, store in stores.items() for place in range(store.shape[0]))
 
 
-def by_position(states: Tensor) -> Tensor:
-    return states.permute(2, 0, 1, 3)
+class TracedLayer(DynamicLayer):  # type: ignore[misc]
+    """What the model sees while a step is traced. `length` counts the step's own tokens too."""
 
-
-class WindowLayer(DynamicLayer):  # type: ignore[misc]
-    """What the model sees while a step is traced."""
-
-    def __init__(self, keys: Tensor, values: Tensor, new_tokens: int) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, length: int, new_tokens: int) -> None:
         super().__init__()
-        self._windows, self._length = (keys, values), keys.shape[0] - new_tokens
-        self.keys, self.values, self.is_initialized = by_head(keys), by_head(values), True
+        self.keys, self.values, self.is_initialized = keys.narrow(2, 0, length), values.narrow(2, 0, length), True
+        self._length = length - new_tokens
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        for window, states in zip(self._windows, (keys, values), strict=True):
-            window.narrow(0, self._length, states.shape[2]).copy_(by_position(states))
+        for filled, states in ((self.keys, keys), (self.values, values)):
+            filled.narrow(2, self._length, states.shape[2]).copy_(states)
         self._length += keys.shape[2]
         return self.keys, self.values
 
@@ -44,34 +43,82 @@ class WindowLayer(DynamicLayer):  # type: ignore[misc]
         return self._length
 
 
-class GrowingLayer(DynamicLayer):  # type: ignore[misc]
-    """What `generate` sees. It may crop or reorder `keys` and `values` as it does those of any layer."""
+@dataclass
+class Stores:
+    """All that one cache holds: for each part, its stores by name. A step only adds to `length`."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._stores: dict[str, Tensor] = {}
+    parts: dict[str, dict[str, Tensor]]
+    rows: int
+    room: int
+    length: int
 
-    @classmethod
-    def of(cls, layer: Any) -> "GrowingLayer":
-        if isinstance(layer, cls):
-            return layer
-        if type(layer) not in PLAIN_LAYERS or (layer.is_initialized and layer.keys.shape[-2] < layer.get_seq_length()):
+
+class StoredLayer(DynamicLayer):  # type: ignore[misc]
+    """What `generate` sees. It may crop or reorder `keys` and `values`, which then hide those of the stores."""
+
+    def __init__(self, stores: Stores, name: str, place: int) -> None:
+        self.stores, self._name, self._place = stores, name, place
+        self.device, self.is_initialized = torch.device("cpu"), True
+
+    def __getattr__(self, part: str) -> Tensor:
+        if part not in PARTS:
+            raise AttributeError(part)
+        return self.stores.parts[part][self._name][self._place].narrow(2, 0, self.stores.length)
+
+    def is_in(self, stores: Stores) -> bool:
+        return self.stores is stores and "keys" not in self.__dict__ and "values" not in self.__dict__
+
+    def get_seq_length(self) -> int:
+        return self.stores.length if self.is_in(self.stores) else super().get_seq_length()
+
+
+class Keeper:
+    """Moves a cache into stores, and into larger ones as it grows."""
+
+    def __init__(self, shapes: Mapping[str, Mapping[str, Sequence[int]]], dtype: torch.dtype) -> None:
+        """`shapes` has those of the stores at export, by part and name."""
+        self._shapes, self._dtype = shapes, dtype
+        self._places = list(layers_in(self._new_stores(0, 0, 0).parts["keys"]))
+
+    def with_room(self, cache: Any, rows: int, new_tokens: int) -> Stores:
+        layers = cache.layers
+        layers += [DynamicLayer() for _ in range(len(layers), self._places[-1][0] + 1)]  # if it had no config
+        own = [layers[index] for index, _, _ in self._places]
+        old = own[0].stores if type(own[0]) is StoredLayer else None
+        if old is not None and not (old.rows == rows and own[0].get_seq_length() + new_tokens < old.room):
+            old = None
+        if old is not None and all(type(layer) is StoredLayer and layer.is_in(old) for layer in own):
+            return old
+        length = _common_length(own)
+        stores = None if old is None else Stores(old.parts, rows, old.room, length)
+        if stores is None or not all(given.is_set_to(place) for given, place in self._pairs(own, stores)):  # cropped
+            stores = self._new_stores(rows, max(2 * (length + new_tokens), _LEAST_ROOM), length)
+            for given, place in self._pairs(own, stores):
+                if given.shape != place.shape:
+                    raise InputRejected(f"The cache holds {list(given.shape)}, and this call needs {list(place.shape)}.")
+                place.copy_(given)
+        for index, name, place_in_store in self._places:
+            layers[index] = StoredLayer(stores, name, place_in_store)
+        return stores
+
+    def _pairs(self, layers: Sequence[Any], stores: Stores) -> Iterator[tuple[Tensor, Tensor]]:
+        """What each layer holds, and where that belongs."""
+        for layer, (_, name, place) in zip(layers, self._places, strict=True) if stores.length else ():
+            yield from ((getattr(layer, part), getattr(StoredLayer(stores, name, place), part)) for part in PARTS)
+
+    def _new_stores(self, rows: int, room: int, length: int) -> Stores:
+        def new(layers: int, _: int, heads: int, __: int, channels: int) -> Tensor:
+            with torch.inference_mode(False):  # so that a later step may write to it in any mode
+                return torch.empty((layers, rows, heads, room, channels), dtype=self._dtype, device="cpu")
+
+        parts = {part: {name: new(*shape) for name, shape in self._shapes[part].items()} for part in PARTS}
+        return Stores(parts, rows, room, length)
+
+
+def _common_length(layers: Sequence[Any]) -> int:
+    length: int = layers[0].get_seq_length()
+    for layer in layers:
+        is_plain = type(layer) in (*PLAIN_LAYERS, StoredLayer) and layer.get_seq_length() == length
+        if not is_plain or (length and layer.keys.shape[-2] != length):
             raise InputRejected(f"An exported model takes a DynamicCache with all its tokens, not a {layer}.")
-        growing = cls()
-        if layer.get_seq_length():
-            growing.hold(layer.keys, layer.values)
-        return growing
-
-    def window(self, name: str, new_tokens: int, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """For `keys` or `values`, of which a position has these sizes. The layer is as long as it was until `hold`."""
-        length, store = self.get_seq_length(), self._stores.get(name)
-        filled = by_position(getattr(self, name)) if length else torch.empty((0, *sizes), dtype=dtype)
-        if filled.shape[1:] != tuple(sizes):
-            raise InputRejected(f"The cache holds {list(filled.shape[1:])} for a token, and this call has {sizes}.")
-        if store is None or len(store) < length + new_tokens or not filled.is_set_to(store[:length]):
-            store = self._stores[name] = torch.empty((2 * (length + new_tokens), *sizes), dtype=dtype)
-            store[:length] = filled
-        return store[: length + new_tokens]
-
-    def hold(self, keys: Tensor, values: Tensor) -> None:
-        self.keys, self.values, self.device, self.is_initialized = keys, values, keys.device, True
+    return length

@@ -10,7 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from frostfold.common.errors import InputRejected
-from frostfold.hf.cache import GrowingLayer, by_head
+from frostfold.hf.cache import PARTS, Keeper
 from frostfold.hf.stages import StepNames
 
 #: What a model takes for an input that is left out.
@@ -60,6 +60,8 @@ class Decoder:
     def __init__(self, components: Mapping[str, Component], config: Any) -> None:
         self._components, self._config, self._names = components, config, StepNames.of(config)
         self._inputs = components["decode"].inputs
+        shapes = {part: {name: each["shape"] for name, each in self._leaves(part).items()} for part in PARTS}
+        self._keeper = Keeper(shapes, _dtype(next(iter(self._leaves("keys").values()))))
 
     def __call__(self, given: dict[str, Any], use_cache: bool) -> Any:
         cache = given.pop("cache", None)
@@ -109,35 +111,27 @@ class Decoder:
         if self._names.ids not in given:
             raise InputRejected(f"The model was exported with {self._names.ids}, and needs it.")
         rows, count = given[self._names.ids].shape
-        layers = {index: _growing(cache, int(index)) for index in self._leaves("keys")}
-        self._complete(given, rows, next(iter(layers.values())).get_seq_length(), count)
-        for part in ("keys", "values"):
-            given[part] = {
-                index: layers[index].window(part, count, [rows, *described["shape"][2:]], _dtype(described))
-                for index, described in self._leaves(part).items()
-            }
-        results = self._components[program](given)
-        for index, layer in layers.items():
-            layer.hold(by_head(given["keys"][index]), by_head(given["values"][index]))
+        stores = self._keeper.with_room(cache, rows, count)
+        self._complete(given, rows, stores.length, count)
+        results = self._components[program](given | stores.parts)
+        stores.length += count
         return results
 
     def _complete(self, given: dict[str, Any], rows: int, past: int, count: int) -> None:
         names = self._names
-        mask = given[names.mask] = given.get(names.mask, torch.ones(rows, past + count)).long()
-        if names.positions in self._inputs:
+        mask = given[names.mask].long() if names.mask in given else torch.ones(rows, past + count, dtype=torch.long)
+        if mask.shape != (rows, past + count):  # the program takes the length of the cache from it
+            raise InputRejected(f"{names.mask} must have the shape {[rows, past + count]}, not {list(mask.shape)}.")
+        given[names.mask] = mask
+        if names.positions in self._inputs and names.positions not in given:
             # Some models count padding as positions and others do not, and a program cannot tell which this one is.
-            if names.positions not in given and (mask[:, 1:] > mask[:, :-1]).any():
+            if (mask[:, 1:] > mask[:, :-1]).any():
                 raise InputRejected(f"With padding on the left, pass {names.positions}, as generate does.")
-            given[names.positions] = given.get(names.positions, torch.arange(past, past + count)).expand(rows, count)
+            given[names.positions] = torch.arange(past, past + count)
+        if names.positions in given and given[names.positions].shape != (rows, count):
+            given[names.positions] = given[names.positions].expand(rows, count)
         if "logits_to_keep" in self._inputs and isinstance(kept := given.get("logits_to_keep", 0), int):
-            given["logits_to_keep"] = torch.arange(count)[-kept:]
+            given["logits_to_keep"] = torch.arange(*slice(-kept, None).indices(count))
 
     def _leaves(self, name: str) -> Mapping[str, Any]:
         return self._inputs[name]["leaves"]  # type: ignore[no-any-return]
-
-
-def _growing(cache: Any, index: int) -> GrowingLayer:
-    while len(cache.layers) <= index:  # a cache that was made without a config
-        cache.layers.append(GrowingLayer())
-    layer = cache.layers[index] = GrowingLayer.of(cache.layers[index])
-    return layer

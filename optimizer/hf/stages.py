@@ -20,11 +20,11 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from frostfold.common.errors import UnusableInput
-from frostfold.hf.cache import PLAIN_LAYERS, WindowLayer, by_position
+from frostfold.hf.cache import PARTS, PLAIN_LAYERS, TracedLayer, layers_in
 from frostfold.hf.examples import Batch, dynamic_axes
 
 # Unlike each other, and unlike the sizes of the example batch, so that torch takes none of them for equal.
-_NEW_TOKENS, _ALL_TOKENS, _KEPT_LOGITS = 5, 11, 3
+_NEW_TOKENS, _ALL_TOKENS, _ROOM, _KEPT_LOGITS = 5, 11, 13, 3
 
 
 @dataclass(frozen=True)
@@ -93,26 +93,26 @@ def _step(model: Any, batches: Sequence[Batch], encoded: Batch, *, is_first: boo
         sizes[names.positions] = sizes[names.ids]
     if "logits_to_keep" in taken:
         inputs["logits_to_keep"], sizes["logits_to_keep"] = torch.arange(_NEW_TOKENS)[-_KEPT_LOGITS:], {0: "kept"}
-    for part in ("keys", "values"):
-        inputs[part] = {index: _window(states) for index, states in _states(own, part).items()}
-        sizes[part] = {0: "all", 1: "rows"}
+    for part, stores in _stores(own).items():
+        inputs[part], sizes[part] = stores, {1: "rows", 3: "room"}
     for name, tensor in encoded.items():
         lengths = tuple(batch[name].shape[1] for batch in batches)
         # A mask that is as long as the encoder's input, and not its output, must stay free of that.
         is_dynamic = len(set(lengths)) > 1 or name == "attention_mask"
         inputs[name], sizes[name] = tensor, {0: "rows", **({1: lengths} if is_dynamic else {})}
-    for part in ("keys", "values") if encoded and not is_first else ():
+    for part in PARTS if encoded and not is_first else ():
         inputs[f"cross_{part}"] = {index: states.contiguous() for index, states in _states(cross, part).items()}
         sizes[f"cross_{part}"] = {axis * 2: size for axis, size in sizes["encoder_states"].items()}
 
     def step(keys: Batch, values: Batch, cross_keys: Any = None, cross_values: Any = None, **given: Tensor) -> Batch:
         cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-        for index in keys:
-            cache.layers[int(index)] = WindowLayer(keys[index], values[index], given[names.ids].shape[1])
+        lengths = given[names.mask].shape[1], given[names.ids].shape[1]
+        for index, name, place in layers_in(keys):
+            cache.layers[index] = TracedLayer(keys[name][place], values[name][place], *lengths)
         if encoded:
             cache = EncoderDecoderCache(cache, _filled(model, cross_keys or {}, cross_values or {}))
         results = {"logits": _forward(model, given, cache).logits}
-        for part in ("keys", "values") if is_first else ():
+        for part in PARTS if is_first else ():
             states = _states(cache.cross_attention_cache, part)
             results[f"cross_{part}"] = {index: tensor.contiguous() for index, tensor in states.items()}
         return results
@@ -142,9 +142,25 @@ def _states(cache: Any, part: str) -> Batch:
     return {str(index): getattr(layer, part) for index, layer in enumerate(cache.layers) if layer.is_initialized}
 
 
-def _window(states: Tensor) -> Tensor:
-    """A sliding layer may have dropped tokens, so what it has is repeated."""
-    return by_position(states)[torch.arange(_ALL_TOKENS) % states.shape[2]].contiguous()
+def _stores(cache: Any) -> dict[str, Batch]:
+    """A sliding layer may have dropped tokens, so what each has is repeated to fill the room."""
+    runs: dict[str, list[Any]] = {}
+    previous = None
+    for index, layer in enumerate(cache.layers):
+        kind = layer.is_initialized and (layer.keys.shape[1::2], layer.values.shape[1::2])
+        if kind and kind != previous:
+            run = runs[str(index)] = []
+        if kind:
+            run.append(layer)
+        previous = kind
+
+    def stacked(states: list[Tensor]) -> Tensor:
+        return torch.stack([each[:, :, torch.arange(_ROOM) % each.shape[2]] for each in states]).contiguous()
+
+    return {
+        part: {name: stacked([getattr(layer, part) for layer in layers]) for name, layers in runs.items()}
+        for part in PARTS
+    }
 
 
 def _filled(model: Any, keys: Batch, values: Batch) -> Any:

@@ -48,6 +48,9 @@ class _Plan:
     #: The position of each tensor that the kernels read, and the layout to copy it into if it has another.
     operands: list[tuple[int, _Layout | None]]
     results: list[_Layout]
+    #: If the kernels write to some operands: the positions of those, and how many bytes each operand spans.
+    written: list[int]
+    spans: dict[int, int]
     #: Unless the results are sure to be contiguous: all that their layout in torch could depend on.
     layout_key: Hashable | None
 
@@ -65,8 +68,9 @@ def _with_unpacked(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 class NativeRegion:
     """Safe to call from several threads. Its results are always new tensors.
 
-    Torch computes the call instead if an input has another dtype or an unforeseen size, if something is tracing it, or
-    if a kernel gives up. The error, or the pattern of NaNs, is then torch's own.
+    Torch computes the call instead if an input has another dtype or an unforeseen size, if something is tracing it, if
+    a kernel gives up, or if an input that is written has gaps or overlaps another. The error, or the pattern of NaNs,
+    is then torch's own.
     """
 
     def __init__(
@@ -80,6 +84,7 @@ class NativeRegion:
         """Without a launcher, torch computes every call."""
         self.region, self.lowered = region, lowered
         self._constants, self._weights, self._launch = constants, weights, launcher
+        self._addresses = np.array([constants[each].data_ptr() for each in lowered.schedule.constants], np.int64)
         self._steps = len(lowered.schedule.calls)
         self._plans: dict[Hashable, _Plan | None] = {}
         self._output_orders: dict[Hashable, list[list[int]]] = {}
@@ -91,7 +96,8 @@ class NativeRegion:
         vars(self).pop("_kept_in_torch", None)  # so that one odd call does not double the weights for good
         if plan.layout_key is not None:
             return self._with_torchs_layouts(plan, inputs)
-        return self._run(plan, inputs) or self._in_torch(*inputs)
+        results = self._run(plan, inputs)
+        return self._in_torch(*inputs) if results is None else results
 
     def native(self, inputs: Sequence[Any]) -> list[Tensor] | None:
         """None if torch would compute this call."""
@@ -115,6 +121,8 @@ class NativeRegion:
 
     def _run(self, plan: _Plan, inputs: Sequence[Any], stamps: int = 0) -> list[Tensor] | None:
         assert self._launch is not None
+        if plan.written and _overlap(plan, inputs):
+            return None
         table = plan.table
         operands = [inputs[at] if layout is None else layout.new().copy_(inputs[at]) for at, layout in plan.operands]
         results = [layout.new() for layout in plan.results]
@@ -158,7 +166,7 @@ class NativeRegion:
             return _Layout(sizes, strides, view.dtype)
 
         try:
-            table = lowered.schedule.table(symbols, {buffer: t.data_ptr() for buffer, t in self._constants.items()})
+            table = lowered.schedule.table(symbols, self._addresses)
         except (ZeroDivisionError, OverflowError):
             return None
         if table is None or any(evaluate(size, symbols) != given[node] for node, size in lowered.integers.items()):
@@ -169,9 +177,13 @@ class NativeRegion:
             if tensor.shape != layout.sizes or not (tensor.dtype == view.dtype or self._are_narrow_ids(node, tensor)):
                 return None
             fits = same_layout(layout.sizes, tensor.stride(), layout.strides)
+            if node in lowered.written and not fits:
+                return None
             operands.append((self.region.inputs.index(node), None if fits and tensor.dtype == view.dtype else layout))
         results = [layout_of(lowered.results[node]) for node in self.region.outputs]
-        return _Plan(symbols, table, operands, results, self._layout_key(given, results))
+        written = list(map(self.region.inputs.index, lowered.written))
+        spans = {at: _span(given[self.region.inputs[at]]) for at, _ in operands} if written else {}
+        return _Plan(symbols, table, operands, results, written, spans, self._layout_key(given, results))
 
     def _layout_key(self, given: dict[Node, Any], results: list[_Layout]) -> Hashable | None:
         """Recorded strides can differ from those of torch's real kernels, so only contiguous ones are trusted."""
@@ -200,6 +212,22 @@ class NativeRegion:
         seconds = np.diff(stamps) * (time.perf_counter() - start) / max(stamps[-1] - stamps[0], 1)
         pairs = zip(self.lowered.schedule.steps, seconds.tolist(), strict=True)
         return Measured(results, [_work_of(step, taken, plan.symbols) for step, taken in pairs])
+
+
+def _span(tensor: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def _overlap(plan: _Plan, inputs: Sequence[Any]) -> bool:
+    """Whether an operand that is written shares memory with another."""
+    starts = {at: inputs[at].data_ptr() for at in plan.spans}
+    return any(
+        -plan.spans[other] < starts[other] - starts[at] < plan.spans[at]
+        for at in plan.written
+        for other in starts
+        if other != at
+    )
 
 
 def _work_of(step: Step, seconds: float, symbols: Mapping[str, int]) -> Work:

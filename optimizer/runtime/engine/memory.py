@@ -5,7 +5,9 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from frostfold.common.sizes import MIB
@@ -35,6 +37,13 @@ def arena(size: int) -> int:
     if block is None or block.numel() < size:
         block = _arenas.block = allocate(size)
     return block.data_ptr()
+
+
+def with_room(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Rounded up by a kilobyte or an eighth at most, so that calls of nearly one size can share a placement."""
+    steps = np.int64(1) << np.maximum(np.frexp(sizes)[1] - 4, 10)
+    rounded: NDArray[np.int64] = (sizes + steps - 1) & -steps
+    return rounded
 
 
 def place(lifetimes: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:

@@ -9,8 +9,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from frostfold.analysis import ops
-from frostfold.analysis.effects import under_mode_switch
-from frostfold.graph.nodes import arguments, aten, example, expression, fake, is_getitem, is_tensor
+from frostfold.analysis.effects import under_mode_switch, volatile_values
+from frostfold.graph.nodes import arguments, aten, example, expression, fake, is_getitem, is_tensor, operand
 from frostfold.graph.program import Program
 from frostfold.runtime.engine import fusion
 from frostfold.runtime.engine.copy_elision import without_copies
@@ -23,6 +23,7 @@ from frostfold.runtime.engine.native.language import ELEMENTS
 from frostfold.runtime.engine.plan.sizes import Size, Symbol, Unsupported, evaluate, from_sympy, is_static
 from frostfold.runtime.engine.plan.views import External, View, dense
 from frostfold.runtime.engine.schedule import Schedule
+from frostfold.runtime.engine.writes import Writes, destinations, is_write, viewed
 
 #: A region without a product must have this many kernels before fusion, or torch would be done before it had begun.
 FEWEST_SMALL_KERNELS = 3
@@ -37,13 +38,15 @@ class LoweredRegion:
     #: How the kernels expect each tensor that they read, and leave each that they return.
     operands: dict[Node, View]
     results: dict[Node, View]
+    #: The operands that the kernels write into.
+    written: list[Node]
     #: The dynamic integers that the nodes read, and for each symbol the input and axis that give its value.
     integers: dict[Node, Size]
     symbols: dict[str, tuple[Node, int | None]]
 
 
 class Partitioner:
-    """A region is a run of ops between which nothing is written.
+    """A region is a run of ops between which torch writes nothing.
 
     An op that is left to torch ends the region if it reads one of its values. Otherwise it runs before the region.
     """
@@ -52,8 +55,11 @@ class Partitioner:
         self._graph, self._fixed, self._shared = program.graph, fixed, shared
         self._symbols: dict[str, Symbol] = {}
         self._origins: dict[str, tuple[Node, int | None]] = {}
+        self._destinations = destinations(self._graph)
+        self._volatile = volatile_values(program) if self._destinations else set()
         for node in program.user_inputs:
             self._note_symbols(node)
+        self._views_on_demand: set[Node] = set()
         self._decodings: dict[Node, Decoding] = {}
         self.regions: list[LoweredRegion] = []
         #: Why an op was left to torch, unless that was simply cheaper.
@@ -74,25 +80,62 @@ class Partitioner:
         self._members: dict[Node, None] = {}
         self._operands: dict[Node, View] = {}
         self._integers: dict[Node, Size] = {}
+        self._writes = Writes(self._builder, self._destinations, self._volatile)
 
     def run(self, free: Collection[Node]) -> None:
         switched = under_mode_switch(self._graph)
-        self._decodings = separate_decodings(self._graph, set(free).difference(switched), self._fixed)
-        seen = {node for decoding in self._decodings.values() for node in decoding.nodes}
-        for node in [node for node in self._graph.nodes if node.op == "call_function"]:
+        usable = set(free).difference(switched)
+        self._decodings = separate_decodings(self._graph, usable, self._fixed)
+        nodes = [node for node in self._graph.nodes if node.op == "call_function"]
+        for node in filter(is_write, usable):
+            node.replace_all_uses_with(operand(node))
+        # Each reader gets its own, wherever it is. Taken from torch, such a view would be a second buffer.
+        self._views_on_demand = {node for node in nodes if node in usable and self._shows_destination(node)}
+        seen = self._views_on_demand.union(*(decoding.nodes for decoding in self._decodings.values()))
+        for node in nodes:
             if node in seen:
                 continue
-            if node in free and node not in switched and self._try(node):
+            if node in usable and self._try_with_views(node):
                 seen.update(node.users if isinstance(fake(node), (list, tuple)) else ())
             elif node in switched or self._ends_region(node):
                 self._end()
         self._end()
+        for node in reversed(nodes):
+            if node in self._views_on_demand and not node.users:
+                self._graph.erase_node(node)
+
+    def _shows_destination(self, node: Node) -> bool:
+        return bool(node.users) and is_tensor(node) and viewed(node) in self._destinations
 
     def _ends_region(self, node: Node) -> bool:
         reads_region = any(source in self._members for source in node.all_input_nodes)
-        return bool(self._members) and (reads_region or ops.is_opaque(node) or bool(ops.written_inputs(node)))
+        has_effects = ops.is_opaque(node) or bool(ops.written_inputs(node))
+        return bool(self._members) and (reads_region or has_effects or self._writes.must_precede(node))
 
-    def _try(self, node: Node) -> bool:
+    def _try_with_views(self, node: Node) -> bool:
+        """Together with copies of the views through which it reaches a tensor that the program copies into."""
+        if self._views_on_demand.isdisjoint(node.all_input_nodes):
+            return self._try(node)
+        builder, copies = self._builder, {}
+        args, kwargs, steps, conditions = node.args, node.kwargs, len(builder.steps), len(builder.conditions)
+
+        def own(source: Node) -> Node:
+            if source in self._views_on_demand and source not in copies:
+                with self._graph.inserting_before(node):
+                    copies[source] = self._graph.node_copy(source, own)
+            return copies.get(source, source)
+
+        node.args, node.kwargs = map_arg((args, kwargs), own)
+        if all(self._try(copy, is_wanted=True) for copy in copies.values()) and self._try(node):
+            return True
+        del builder.steps[steps:], builder.conditions[conditions:]
+        node.args, node.kwargs = args, kwargs
+        for copy in reversed(copies.values()):
+            self._members.pop(copy, None)
+            self._graph.erase_node(copy)
+        return False
+
+    def _try(self, node: Node, *, is_wanted: bool = False) -> bool:
         lowering, builder = LOWERINGS.get(str(node.target)), self._builder
         if lowering is None:
             self.reasons[node] = "the engine has no kernel for it"
@@ -101,6 +144,7 @@ class Partitioner:
         operands = {source: builder.values[source] for source in node.all_input_nodes if source in builder.values}
         try:
             values = self._lower(node, lowering)
+            self._writes.note(node, self._members, has_kernels=len(builder.steps) > steps)
         except Unsupported as reason:
             self.reasons[node] = str(reason)
             values = {}
@@ -108,7 +152,7 @@ class Partitioner:
         is_outer_view = len(builder.steps) == steps and not any(
             source in self._members or source in self._fixed for source in node.all_input_nodes
         )
-        if not values or is_outer_view:
+        if not values or (is_outer_view and not is_wanted):
             del builder.steps[steps:], builder.conditions[conditions:]
             builder.values |= operands  # padding points an operand into its own buffer
             builder.remembered.clear()  # some may rest on what was just undone
@@ -193,7 +237,8 @@ class Partitioner:
             for node in (node for node in nodes if not members.issuperset(node.users)):
                 builder.node = node
                 results[node] = builder.store(self._external(node), builder.values[node])
-            steps = fusion.needed(builder.steps, (view.buffer for view in results.values()))
+            written = [self._operands[node] for node in self._writes.targets]
+            steps = fusion.needed(builder.steps, (view.buffer for view in (*results.values(), *written)))
             # A lookup that nothing reads must still raise, so torch gets a region that has one.
             if steps and not fusion.drops_a_lookup(builder.steps, steps):
                 self._add(nodes, results, without_copies(fusion.fused(steps)))
@@ -209,7 +254,8 @@ class Partitioner:
             is_dynamic = schedule.is_dynamic or not is_static(*(view.count for view in operands.values()))
             symbols = dict(self._origins) if is_dynamic or integers else {}
             nodes = [*self._nodes_that_read(symbols, nodes[0]), *nodes]
-            self.regions.append(LoweredRegion(nodes, schedule, operands, results, integers, symbols))
+            written = list(self._writes.targets)
+            self.regions.append(LoweredRegion(nodes, schedule, operands, results, written, integers, symbols))
 
     def _nodes_that_read(self, symbols: Mapping[str, tuple[Node, int | None]], first: Node) -> list[Node]:
         """Nodes that do nothing but make the inputs that give the symbols inputs of the region."""

@@ -1,10 +1,9 @@
 """A region's kernels, compiled, and the table of calls that runs them at one set of sizes."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import pairwise
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,8 @@ from frostfold.runtime.engine.lowering.builder import Step
 from frostfold.runtime.engine.native.machine import Machine
 from frostfold.runtime.engine.native.threads import ROW_HEADER
 from frostfold.runtime.engine.plan.expressions import Literal, Lookup
-from frostfold.runtime.engine.plan.sizes import Size, evaluate, is_static
+from frostfold.runtime.engine.plan.size_vector import SizeVector
+from frostfold.runtime.engine.plan.sizes import Size, is_static
 from frostfold.runtime.engine.plan.views import Buffer, Constant, Temporary, View
 from frostfold.runtime.engine.templates import Address, Call, compiled, parts_of, views_of
 
@@ -23,6 +23,7 @@ from frostfold.runtime.engine.templates import Address, Call, compiled, parts_of
 _ABSOLUTE, _ARENA, _FIRST_EXTERNAL = range(3)
 # Less work than this is done before a second thread would have started. A multiplication counts as 1/16 element.
 _LEAST_SHARED_WORK = 20_000
+_MOST_PLACEMENTS = 256
 
 
 @dataclass(frozen=True)
@@ -87,32 +88,50 @@ class Schedule:
         """Reading this compiles the kernels."""
         return [compiled(step.kernel, self._machine) for step in self.steps]
 
-    def table(self, symbols: Mapping[str, int], constants: Mapping[Constant, int]) -> Table | None:
-        """`constants` gives their addresses. None if a kernel would have no work, or leave its buffers."""
-        value_of = cache(lambda size: evaluate(size, symbols))
-        if any(value_of(bound) < 0 for bound in self.bounds):
+    def table(self, symbols: Mapping[str, int], constants: NDArray[np.int64]) -> Table | None:
+        """`constants` gives their addresses, in order. None if a kernel would have no work, or leave its buffers."""
+        sizes, parts, buffer_numbers = self._template
+        values = sizes.at(symbols)
+        bounds, work, temporaries, rows = (values[part] for part in parts)
+        if bounds.min() < 0:
             return None
-        lifetimes = [
-            (*span, value_of(buffer.count) * buffer.dtype.itemsize) for buffer, span in self._lifetimes.items()
-        ]
-        offsets, arena_bytes = memory.place(lifetimes)
-        places: dict[Buffer, tuple[int, int]] = {buffer: (base, 0) for buffer, base in self._bases.items()}
-        places |= {buffer: (_ARENA, offset) for buffer, offset in zip(self._lifetimes, offsets, strict=True)}
-        places |= {buffer: (_ABSOLUTE, address) for buffer, address in constants.items()}
+        offsets, arena_bytes = self._placed((memory.with_room(temporaries) if symbols else temporaries).tobytes())
+        starts = np.concatenate([[0], offsets, constants])
+        return Table(rows + starts.take(buffer_numbers), arena_bytes, work.sum(dtype=float) / 16 >= _LEAST_SHARED_WORK)
 
-        rows: list[int] = []
+    @cached_property
+    def _template(self) -> tuple[SizeVector, list[slice], NDArray[np.intp]]:
+        """All sizes that a table needs, where each kind lies among them, and the buffer that each slot counts from."""
+        numbers = {buffer: number for number, buffer in enumerate([*self._lifetimes, *self.constants], 1)}
+        bases = self._bases | dict.fromkeys(self._lifetimes, _ARENA) | dict.fromkeys(self.constants, _ABSOLUTE)
+        rows: list[tuple[Size, int]] = []
         waits = [phase != following for phase, following in pairwise([*self._phases, self._phases[-1]])]
         for call, must_wait in zip(self.calls, waits, strict=True):
-            slots: list[int] = []
+            slots: list[tuple[Size, int]] = []
             for argument in call.arguments:
                 if isinstance(argument, Address):
-                    base, start = places[argument.buffer]
-                    slots += [base, start + value_of(argument.offset) * argument.buffer.dtype.itemsize]
+                    buffer = argument.buffer
+                    slots += [(bases[buffer], 0), (argument.offset * buffer.dtype.itemsize, numbers.get(buffer, 0))]
                 else:
-                    slots.append(value_of(argument))
-            rows += [call.function, ROW_HEADER + len(slots), must_wait, *slots]
-        work = math.fsum(map(value_of, self._work)) / 16
-        return Table(np.array(rows, dtype=np.int64), arena_bytes, work >= _LEAST_SHARED_WORK)
+                    slots.append((argument, 0))
+            rows += [(call.function, 0), (ROW_HEADER + len(slots), 0), (int(must_wait), 0), *slots]
+        temporaries = [buffer.count * buffer.dtype.itemsize for buffer in self._lifetimes]
+        kinds = [list(self.bounds), self._work, temporaries, [size for size, _ in rows]]
+        parts = [slice(*span) for span in pairwise(accumulate(map(len, kinds), initial=0))]
+        return SizeVector(size for kind in kinds for size in kind), parts, np.array([number for _, number in rows])
+
+    @cached_property
+    def _placed(self) -> Callable[[bytes], tuple[NDArray[np.int64], int]]:
+        """From the sizes of the temporaries to their offsets and the size of the arena."""
+        spans = list(self._lifetimes.values())
+
+        @lru_cache(_MOST_PLACEMENTS)
+        def placed(sizes: bytes) -> tuple[NDArray[np.int64], int]:
+            pairs = zip(spans, np.frombuffer(sizes, np.int64).tolist(), strict=True)
+            offsets, total = memory.place([(*span, size) for span, size in pairs])
+            return np.array(offsets, dtype=np.int64), total
+
+        return placed
 
 
 def _phases(steps: Sequence[Step]) -> list[int]:

@@ -49,18 +49,28 @@ def compared(region: NativeRegion, weights: Mapping[Node, Tensor]) -> Callable[.
     dtypes = {step.kernel.output.dtype for step in region.lowered.schedule.steps}
     allowed = max(_PLAINLY_ROUNDING.get(dtype, 0.0) for dtype in (*dtypes, torch.float32))
 
+    written = [region.region.inputs.index(node) for node in region.lowered.written]
+    nodes = [*region.region.outputs, *region.lowered.written]
+
+    def with_written(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor] | None:
+        """The results, and then copies of the inputs that it writes, as it leaves them."""
+        own = [value.clone() if at in written else value for at, value in enumerate(inputs)]
+        results = function(*own)
+        return None if results is None else [*results, *(own[at] for at in written)]
+
     def run(*inputs: Any) -> Sequence[Any]:
-        expected, actual = in_torch(weights)(*inputs), region.native(inputs)
-        errors = list(map(_error, expected, actual or expected))
-        if max(errors) > allowed:
+        # Compared on copies, which overlap nothing.
+        actual = with_written(lambda *own: region.native(own), inputs)
+        expected = with_written(in_torch(weights), inputs) or []
+        if actual and max(map(_error, expected, actual)) > allowed:
             nudged_weights = {node: _nudged(weights[node]) for node in region.region.weights}
             nudged_inputs = [_nudged(x) if isinstance(x, Tensor) else x for x in inputs]
-            nudged = run_in_torch(region.region, rounding)(nudged_weights)(*nudged_inputs)
-            for node, *results in zip(region.region.outputs, expected, actual or expected, nudged, strict=True):
+            nudged = with_written(run_in_torch(region.region, rounding)(nudged_weights), nudged_inputs) or []
+            for node, *results in zip(nodes, expected, actual, nudged, strict=True):
                 error, noise = _error_and_noise(*results)
                 if error > max(allowed, _NOISE_FACTOR * noise) or error == math.inf:
                     raise Disagreement(f"'{node.name}' is off by {error:.1e}")
-        return expected
+        return in_torch(weights)(*inputs) if written else expected
 
     return run
 

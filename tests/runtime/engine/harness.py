@@ -37,6 +37,7 @@ class GuardedMemory:
 
     def install(self, monkeypatch):
         monkeypatch.setattr(memory, "place", self._place)
+        monkeypatch.setattr(memory, "with_room", lambda sizes: sizes)
         monkeypatch.setattr(memory, "arena", self._arena)
         monkeypatch.setattr(memory, "allocate", self.bytes)
         monkeypatch.setattr(

@@ -151,11 +151,14 @@ def test_convolutions_at_dynamic_sizes(chance):
 def test_attention(chance, masking):
     batch, key_heads, group, depth = size(chance, 3), size(chance, 3), chance.choice([1, 1, 3]), size(chance, 80)
     queries, keys = 1 if masking == "one query" else size(chance, 150), size(chance, 250)
-    keys = min(keys, queries) if masking == "causal" else keys
+    keys, features = min(keys, queries) if masking == "causal" else keys, size(chance, 40)
+    if masking == "one query":  # whole vectors, which its own kernel takes
+        depth, features, keys = 16 * size(chance, 5), 16 * size(chance, 6), size(chance, 700)
+        group = chance.choice([1, 3, 7])
     q = randn(batch, queries, key_heads * group, depth).transpose(1, 2) * 2
-    k, v = shuffled(chance, randn(batch, key_heads, keys, depth)), randn(batch, key_heads, keys, size(chance, 40))
+    k, v = shuffled(chance, randn(batch, key_heads, keys, depth)), randn(batch, key_heads, keys, features)
     mask = torch.rand([chance.choice([1, extent]) for extent in (batch, key_heads * group, queries)] + [keys]) > 0.4
-    mask[..., 0, :] = False
+    mask[(0, 0) if masking == "one query" else (..., 0, slice(None))] = False
     if masking == "added":
         mask = torch.where(mask, randn(mask.shape), chance.choice([-math.inf, torch.finfo().min]))
 
@@ -170,7 +173,7 @@ def test_attention_at_dynamic_lengths(chance):
     model = Model(lambda m, q, k, mask: F.scaled_dot_product_attention(q, k, k, mask))
 
     def inputs(queries, keys):
-        return randn(2, 2, queries, 24), randn(2, 2, keys, 24), torch.rand(2, 1, queries, keys) > 0.3
+        return randn(2, 2, queries, 32), randn(2, 2, keys, 32), torch.rand(2, 1, queries, keys) > 0.3
 
     queries, keys = Dim("queries"), Dim("keys")
     dynamic = [{2: queries}, {2: keys}, {2: queries, 3: keys}]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from frostfold.runtime.engine.kernels.functions import exp_of_negative
 from frostfold.runtime.engine.kernels.kernel import Kernel
+from frostfold.runtime.engine.kernels.single_query import SingleQuery
 from frostfold.runtime.engine.kernels.tile import ROWS, Tile, most_vectors
 from frostfold.runtime.engine.native.language import (
     INT32,
@@ -28,6 +29,7 @@ from frostfold.runtime.engine.native.language import (
     loop,
     machine,
     on_stack,
+    runs,
     select,
     shuffle,
     smaller,
@@ -45,7 +47,9 @@ _KEYS_PER_BLOCK = 16 * ROWS
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """Queries, keys, values and output are [heads, position, feature], where heads may be several dimensions.
+    """Queries, keys, values and output are [heads, position, feature], where heads are several dimensions.
+
+    The last of those is a group, whose heads share their keys and values.
 
     A row whose keys are all masked gives zeros. Which rows a NaN reaches depends on torch's own blocks, so the kernel
     gives up if a result is not finite.
@@ -58,6 +62,8 @@ class Attention(Kernel):
     mask: View | None
     scale: Literal
     is_causal: bool
+    #: If a call may have a single query: scratch memory of [heads, piece, partial result] for that.
+    partials: View | None
     label = "attention"
 
     @property
@@ -70,6 +76,18 @@ class Attention(Kernel):
         return [self.queries, self.keys, self.values, *self.epilogue_views]
 
     def emit(self, team: Team) -> None:
+        length = self.output.sizes[-2]
+        if self.partials is None:
+            self._emit_blocks(team)
+        elif isinstance(length, int):
+            SingleQuery(self).emit(team)
+        else:
+            with when(length.equals(1)):
+                SingleQuery(self).emit(team)
+            with when(length > 1):
+                self._emit_blocks(team)
+
+    def _emit_blocks(self, team: Team) -> None:
         *head_sizes, length, _ = self.output.sizes
         lanes = machine().lanes
         query_vectors = ceil_div(length, lanes)
@@ -189,16 +207,14 @@ class _Block:
 
     def _add_values(self, first_key: Operand, count: Operand, decays: list[Value]) -> None:
         values, lanes = self._kernel.values, self._lanes
-        whole, rest = divmod(self._features, ROWS)
-        for start, stop, height in ((0, whole * ROWS, ROWS), (whole * ROWS, self._features, rest)):
-            for feature in loop(start, stop, max(height, 1)):
-                rows = [values.at(*self._head, first_key, feature + row) for row in range(height)]
-                sums, weights = self._tile.zeros(height), Variable(self._scores.address())
-                self._tile.add_products(sums, rows, weights, self._width, count, values.strides[-2])
-                for row, totals in enumerate(sums):
-                    for column, total, decay in zip(self._columns, totals, decays, strict=True):
-                        place = self._results + (feature + row) * self._width + column
-                        place.store(fma(place.load(lanes), decay, total.value), lanes)
+        for feature, height in runs(self._features, ROWS):
+            rows = [values.at(*self._head, first_key, feature + row) for row in range(height)]
+            sums, weights = self._tile.zeros(height), Variable(self._scores.address())
+            self._tile.add_products(sums, rows, weights, self._width, count, values.strides[-2])
+            for row, totals in enumerate(sums):
+                for column, total, decay in zip(self._columns, totals, decays, strict=True):
+                    place = self._results + (feature + row) * self._width + column
+                    place.store(fma(place.load(lanes), decay, total.value), lanes)
 
     def _store(self, team: Team) -> None:
         lanes = self._lanes

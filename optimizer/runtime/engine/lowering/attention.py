@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from frostfold.runtime.engine.kernels.attention import Attention
+from frostfold.runtime.engine.kernels.single_query import MOST_PIECES, partial_size
 from frostfold.runtime.engine.lowering.builder import Builder, lowers
 from frostfold.runtime.engine.plan.expressions import Computed, Literal, apply
 from frostfold.runtime.engine.plan.sizes import is_static
-from frostfold.runtime.engine.plan.views import View
+from frostfold.runtime.engine.plan.views import External, View
 
 # A block's queries and results are on the stack.
-_WIDEST_HEAD = 512
+_WIDEST_HEAD, _LARGEST_GROUP = 512, 128
 # From this many queries on, keys and values are read often enough to be worth gathering by head.
 _MANY_QUERIES = 256
 
@@ -42,17 +43,19 @@ def attention(b: Builder, queries: View, keys: View, values: View, mask: View | 
     mask = mask and b.broadcast(_additive_by_key(b, mask), (*batch, heads, key_count, length))
     output, queries = (view.unflatten(-3, key_heads, group) for view in (result, b.as_rows(queries)))
     keys, values = (b.as_rows(view) for view in (keys, values))
-    if not is_static(length) or length >= _MANY_QUERIES:
+    # As many keys as queries are a sequence that attends to itself, and is hardly ever a single token.
+    may_be_single = (length == 1 or (not is_static(length) and length != key_count)) and not is_causal
+    partials, lanes = None, b.machine.lanes
+    if may_be_single and depth % lanes == features % lanes == 0 and group <= _LARGEST_GROUP:
+        partials = b.temporary((*batch, key_heads, group, MOST_PIECES, partial_size(features, lanes)), torch.float32)
+    # A cache is not gathered, since that would copy it for every token.
+    is_cache = may_be_single and isinstance(keys.buffer, External)
+    if not is_cache and (not is_static(length) or length >= _MANY_QUERIES):
         keys, values = (view if view.strides[-2] == view.sizes[-1] else b.copy(view) for view in (keys, values))
     mask = mask and mask.unflatten(-3, key_heads, group)
-    if length == 1 and not is_causal:  # the heads of a group fill the lanes, and read their keys once
-        output, queries = output.select(-2, 0), queries.select(-2, 0)
-        mask = mask and mask.select(-1, 0).move(-2, -1)
-    else:
-        keys, values = keys.insert(-3, group), values.insert(-3, group)
-
+    keys, values = keys.insert(-3, group), values.insert(-3, group)
     factor = Literal.of(1 / math.sqrt(depth) if scale is None else scale)
-    b.add(Attention(output, Computed(), queries, keys, values, mask, factor, is_causal))
+    b.add(Attention(output, Computed(), queries, keys, values, mask, factor, is_causal, partials))
     return result
 
 

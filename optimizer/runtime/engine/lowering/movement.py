@@ -1,4 +1,4 @@
-"""Ops that copy elements to other places: joining, padding, rolling and looking up."""
+"""Ops that copy elements to other places: joining, padding, rolling, looking up and writing."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -39,6 +39,16 @@ def cat(b: Builder, pieces: Sequence[View], dim: int) -> View:
 @lowers("stack")
 def stack(b: Builder, pieces: Sequence[View], dim: int) -> View:
     return cat(b, [unsqueeze(b, piece, dim) for piece in pieces], dim)
+
+
+@lowers("copy_")
+def write(b: Builder, destination: View, source: View, *_: Any) -> View:
+    """The region decides whether it may write there."""
+    b.require(isinstance(source, View), "it copies a number")
+    b.require_floats(destination, source)
+    pairs = zip(destination.sizes, destination.strides, strict=True)
+    b.require(all(size == 1 or stride != 0 for size, stride in pairs), "it writes an element twice")
+    return b.store(destination, source)
 
 
 @lowers("roll")

@@ -411,6 +411,14 @@ def blocks(size: Operand, width: int) -> Iterator[tuple[Operand, int]]:
     yield from ((start, 1) for start in loop(whole, size))
 
 
+def runs(size: int, most: int) -> Iterator[tuple[Operand, int]]:
+    """Covers `size` with runs of `most`, then with a shorter one. Yields the start and the length."""
+    whole = size - size % most
+    yield from ((start, most) for start in loop(0, whole, most))
+    if whole < size:
+        yield whole, size - whole
+
+
 def vectors(size: Operand, width: int) -> Iterator[tuple[Operand, Lanes]]:
     """Covers `size` with whole vectors, then with a masked one."""
     whole = size - size % width

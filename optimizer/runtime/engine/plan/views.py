@@ -18,7 +18,7 @@ Sizes = tuple[Size, ...]
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory for `count` elements. Each element is written once, and does not change while the region runs."""
+    """Memory for `count` elements. Each element is written once at most, and never after it has been read."""
 
     dtype: torch.dtype
     count: Size

@@ -22,8 +22,8 @@ def is_write(node: Node) -> bool:
 
 
 def viewed(node: Node) -> Node:
-    """What the node is a view of, through ops that have one result."""
-    while not is_getitem(node) and ops.is_true_view(node):
+    """What the node is a view of, through ops that take one tensor and give one."""
+    while not is_getitem(node) and ops.is_true_view(node) and sum(map(is_tensor, node.all_input_nodes)) == 1:
         node = operand(node)
     return node
 

@@ -95,9 +95,7 @@ class Keeper:
             stores = self._new_stores(rows, max(2 * (length + new_tokens), _LEAST_ROOM), length)
             for given, place in self._pairs(own, stores):
                 if given.shape != place.shape:
-                    raise InputRejected(
-                        f"The cache holds {list(given.shape)}, and this call needs {list(place.shape)}."
-                    )
+                    raise InputRejected(f"The cache holds {list(given.shape)}, and the call needs {list(place.shape)}.")
                 place.copy_(given)
         for index, name, place_in_store in self._places:
             layers[index] = StoredLayer(stores, name, place_in_store)

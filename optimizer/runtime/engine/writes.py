@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from torch.fx import Graph, Node
 
 from frostfold.analysis import ops
-from frostfold.graph.nodes import aten, is_getitem, is_tensor, operand
+from frostfold.graph.nodes import aten, is_getitem, is_tensor, nodes_in, operand
 from frostfold.runtime.engine.lowering.builder import Builder
 from frostfold.runtime.engine.plan.expressions import Lookup, leaves
 from frostfold.runtime.engine.plan.sizes import evaluate
@@ -64,7 +64,7 @@ class Writes:
 
     def _note_write(self, node: Node, members: Mapping[Node, None]) -> None:
         b, base = self._builder, viewed(operand(node))
-        place, source = (b.values[each] for each in node.args[:2])
+        place, source = (b.values[each] for each in nodes_in(node.args)[:2])
         b.require(base in self._allowed and place.buffer is b.values[base].buffer, "it writes to a temporary")
         # Torch would have raised at a bad index, and never have come to this write.
         parts = (leaf for step in b.steps for leaf in leaves(step.kernel.epilogue))

@@ -47,7 +47,7 @@ def partial_size(features: int, lanes: int) -> int:
 
 
 class SingleQuery:
-    """Keys and values must be whole vectors wide. The pieces do not depend on the threads, and so nor do the results."""
+    """Keys and values must be whole vectors wide. Neither pieces nor results depend on the number of threads."""
 
     def __init__(self, kernel: "Attention") -> None:
         assert kernel.partials is not None

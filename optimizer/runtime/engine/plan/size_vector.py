@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from frostfold.runtime.engine.plan.sizes import Polynomial, Size, evaluate
+from frostfold.runtime.engine.plan.sizes import Polynomial, Size, evaluate, terms_of
 
 
 class SizeVector:
@@ -17,7 +17,7 @@ class SizeVector:
     def __init__(self, sizes: Iterable[Size]) -> None:
         distinct: dict[Size, int] = {}
         self._rows = np.array([distinct.setdefault(size, len(distinct)) for size in sizes], dtype=np.intp)
-        terms = [dict(size.terms) if isinstance(size, Polynomial) else {(): size} for size in distinct]
+        terms = [dict(terms_of(size)) for size in distinct]
         products = list(dict.fromkeys(atoms for each in terms for atoms in each))
         self._products = [Polynomial(frozenset({(atoms, 1)})) for atoms in products]
         self._largest = [max(abs(each.get(atoms, 0)) for each in terms) for atoms in products]

@@ -47,13 +47,13 @@ class Polynomial:
         return cls(frozenset({((atom,), 1)}))
 
     def __add__(self, other: Size) -> Size:
-        return _collected([*self.terms, *_terms(other)])
+        return _collected([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Size) -> Size:
         return _collected(
             (tuple(sorted(left + right, key=hash)), one * another)
             for left, one in self.terms
-            for right, another in _terms(other)
+            for right, another in terms_of(other)
         )
 
     __radd__, __rmul__ = __add__, __mul__
@@ -79,7 +79,7 @@ class Polynomial:
         return self - self // other * other
 
 
-def _terms(size: Size) -> Iterable[tuple[_Monomial, int]]:
+def terms_of(size: Size) -> Iterable[tuple[_Monomial, int]]:
     return size.terms if isinstance(size, Polynomial) else [((), size)]
 
 

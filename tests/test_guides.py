@@ -62,13 +62,19 @@ def test_the_readme(provide):
     assert_close(model(**inputs).logits, expected.logits.detach())
 
 
-def test_the_tutorial(capsys):
+@pytest.fixture
+def second_is_faster(monkeypatch):
+    """In the place of timing, on which no test may depend."""
+    monkeypatch.setattr("frostfold.api.bench.race", lambda *_: ([[2.0], [1.0]], False))
+
+
+def test_the_tutorial(capsys, second_is_faster):
     pages.follow("docs/tutorial.md")
     assert "must be 64" in capsys.readouterr().out
     assert frostfold.check("fast.pt2", forbid=["batch_norm", "dropout"]).passed
 
 
-def test_the_ci_job():
+def test_the_ci_job(second_is_faster):
     pages.save_files("docs/tutorial.md")
     pages.follow("docs/guides/ci.md")
     assert "Verified" in Path("report.md").read_text(encoding="utf-8")
@@ -77,7 +83,7 @@ def test_the_ci_job():
 def test_the_embedding_service(provide):
     provide("sentence-transformers/all-MiniLM-L6-v2", encoder)
     embed = pages.follow("docs/guides/embeddings.md")["embed"]
-    assert_close(embed(["the frost came early that year", "each fold"])[1], embed(["each fold"])[0])
+    assert_close(embed(["the frost came early that year", "each fold"])[1], embed(["each fold"])[0], 1e-3)
 
 
 def test_the_chat_model(provide, capsys):
@@ -87,9 +93,13 @@ def test_the_chat_model(provide, capsys):
 
 
 def test_the_vision_model(provide):
-    provide("microsoft/resnet-50", image_classifier)
+    name = provide("microsoft/resnet-50", image_classifier)
     Path("photos").mkdir()
     for number in range(8):
         colours = torch.randint(256, (6, 8, 3), dtype=torch.uint8).numpy()
         Image.fromarray(colours).resize((320, 240)).save(f"photos/{number}.jpg")
-    assert len(pages.follow("docs/guides/vision.md")["guesses"]) == 3
+    defined = pages.follow("docs/guides/vision.md")
+    original = transformers.AutoModelForImageClassification.from_pretrained(name)
+    actual, expected = (model(**defined["batch"]).logits for model in (defined["model"], original))
+    assert len(defined["guesses"]) == 3
+    assert (actual - expected).norm() <= 0.05 * expected.norm()

@@ -58,7 +58,7 @@ class Writes:
         if is_write(node):
             self._note_write(node, members)
         elif has_kernels or not ops.is_true_view(node):  # even a `clone` stands for the elements as they are now
-            for view in (b.values[source] for source in sources if is_tensor(source)):
+            for view in (b.values[source] for source in sources if isinstance(b.values[source], View)):
                 self._touched[view.buffer].add(view)
         self._read_indirectly, self.targets = indirect, targets
 

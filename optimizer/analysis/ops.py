@@ -79,7 +79,8 @@ def switches_mode(node: Node) -> bool:
 def is_opaque(node: Node) -> bool:
     """A custom op, control flow or a region: it must run where and as often as it did."""
     if isinstance(node.target, OpOverload):
-        return node.target.namespace not in op_traits.NAMESPACES or has(node, Trait.EXTERNAL_EFFECT)
+        is_known = node.target.namespace in op_traits.NAMESPACES or op_name(node.target) in op_traits.PURE_CUSTOM_OPS
+        return not is_known or has(node, Trait.EXTERNAL_EFFECT)
     return node.op == "call_function" and not is_arithmetic_on_sizes(node)
 
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch.fx import Node
 
 from frostfold.graph.dimensions import Dimensions
-from frostfold.graph.nodes import Size, aten, dtype, fake, rank, shape
+from frostfold.graph.nodes import Size, aten, dtype, fake, operand, rank, shape
+from frostfold.graph.quantized import Quantized, decoded
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal
 
@@ -78,3 +80,13 @@ def split(g: Rewriter, node: Node, sizes: Sequence[int], dim: int) -> list[Node]
 def clone_with_input(g: Rewriter, node: Node, source: Node) -> Node:
     """The same op with the same arguments, on another first input."""
     return g.call(node.target, source, *node.args[1:], **node.kwargs)
+
+
+def decoded_rows(g: Rewriter, lookup: Node, table: Quantized[Node], width: int) -> Node:
+    """The result of an embedding in fp32. Only the rows that it looks up are decoded."""
+    indices = g.call(aten.reshape.default, operand(lookup, 1), [-1])
+    whole = g.call(aten.embedding.default, table.whole, indices)
+    scales = g.call(aten.index_select.default, table.scales, 0, indices)
+    zeros = table.zeros and g.call(aten.index_select.default, table.zeros, 0, indices)
+    rows = decoded(g.call, replace(table, whole=whole, scales=scales, zeros=zeros), (-1, width))
+    return g.call(aten.reshape.default, rows, [size(g, extent, operand(lookup, 1)) for extent in shape(lookup)])

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from frostfold.graph.nodes import packet
+from frostfold.graph.nodes import op_name, packet
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Rule
 
@@ -34,7 +34,7 @@ def run_to_fixed_point(rewriter: Rewriter, rules: Sequence[Rule], *, at_rest: Se
 
     def visit(node: Node) -> list[Node]:
         index = awake if len(journal.applied) == start else every
-        candidates = index.by_root.get(packet(node), index.general)
+        candidates = index.by_root.get(packet(node)) or index.by_root.get(op_name(node.target), index.general)
         if not candidates or node._erased or not rewriter.effects.is_stable(node) or not node.users:
             return []
         rewriter.sure_dtypes.add(node)  # a rewrite before it may have settled its dtype

@@ -34,6 +34,7 @@ class Rule:
 
     name: str
     #: The ops, without overloads, that the rule starts from. None stands for every op, and constant nodes too.
+    #: An op of a library that may not be imported goes by its name.
     roots: frozenset[Any] | None
     #: Whether results stay the same to the last bit.
     exact: bool

@@ -48,4 +48,4 @@ def test_quantization_folds_and_dequantization_stays(check):
             x, quantized.dequantize_per_tensor(quantized.quantize_per_tensor(m.weight, *settings), *settings)
         )
 
-    assert check(Model(body, weight=randn(32, 32)), randn(2, 32)).after.weight_bytes == 32 * 32
+    assert check(Model(body, weight=randn(32, 32)), randn(2, 32)).after.weight_bytes == 32 * (32 + 4)

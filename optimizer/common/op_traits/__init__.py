@@ -10,11 +10,23 @@ from frostfold.common.op_traits.cudnn import CUDNN
 from frostfold.common.op_traits.onednn import ONEDNN
 from frostfold.common.op_traits.trait import OpTable, Trait
 
-__all__ = ["NAMESPACES", "TABLES", "OpTable", "Trait", "has_trait", "names_with", "register", "written_arguments"]
+__all__ = [
+    "NAMESPACES",
+    "PURE_CUSTOM_OPS",
+    "TABLES",
+    "OpTable",
+    "Trait",
+    "has_trait",
+    "names_with",
+    "register",
+    "written_arguments",
+]
 
 TABLES: list[OpTable] = []
 #: An op from any other namespace is a custom op.
 NAMESPACES: set[str] = set()
+#: The exceptions. Their library has other ops, of which nothing is known.
+PURE_CUSTOM_OPS = ("torchao.choose_qparams_affine", "torchao.quantize_affine", "torchao.dequantize_affine")
 
 _NAMES: dict[Trait, set[str]] = defaultdict(set)
 _WRITTEN: dict[str, list[str]] = {}

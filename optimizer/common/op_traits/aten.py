@@ -78,7 +78,7 @@ ATEN = OpTable(
             "randn_like new_zeros new_ones new_full new_empty"
         ),
         Trait.READS_METADATA_OF_SECOND: "reshape_as view_as expand_as type_as",
-        Trait.ONE_DTYPE: f"{_MATMULS} {_CONVS}",
+        Trait.ONE_DTYPE: f"{_MATMULS} {_CONVS} _weight_int4pack_mm_for_cpu",
         Trait.DTYPE_OF_FIRST: (
             f"{_VIEWS} {_RESHAPES} {_MOVES} {_NORMS} {_ACTIVATIONS} {_POOLS} {_DROPOUTS} neg masked_fill mean "
             "softmax log_softmax scaled_dot_product_attention upsample_bilinear2d"

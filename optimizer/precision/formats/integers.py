@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from frostfold.graph.input_rounding import mark_input, rounded_input
-from frostfold.graph.nodes import aten, operand, packet, shape
+from frostfold.graph.nodes import aten, packet, shape
 from frostfold.graph.quantized import Call, Quantized, decoded
 from frostfold.graph.scratch import Scratch
 from frostfold.precision.costs import PASS_COST, Rates
@@ -75,13 +75,8 @@ class Integers(Format):
         return result
 
     def embedding(self, g: Rewriter, node: Node, table: Node) -> Node:
-        """Only the rows that are looked up are decoded."""
         _require_finite(g, table)
-        parts, indices = self.encode_in_graph(g, table), g.call(aten.reshape.default, operand(node, 1), [-1])
-        whole = g.call(aten.embedding.default, parts.whole, indices)
-        rows = replace(parts, whole=whole, scales=g.call(aten.index_select.default, parts.scales, 0, indices))
-        sizes = [build.size(g, size, operand(node, 1)) for size in shape(node)]
-        return g.call(aten.reshape.default, decoded(g.call, rows, (-1, shape(table)[1])), sizes)
+        return build.decoded_rows(g, node, self.encode_in_graph(g, table), shape(table)[1])
 
     def emulate(self, specimen: Specimen, fit: Learned | None) -> LayerFunction:
         fit, layer, sizes = fit or _NOTHING_LEARNED, specimen.layer, tuple(specimen.weight.shape)

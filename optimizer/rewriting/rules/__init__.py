@@ -11,6 +11,8 @@ from frostfold.rewriting.rules import (
     cleanup,
     linear_fusion,
     norms,
+    quantized_activations,
+    quantized_weights,
     reparameterize,
     siblings,
     unread_work,
@@ -23,7 +25,8 @@ CLEANUP = (*cleanup.RULES, *views.RULES)
 # Each stage runs to a fixed point together with those before it. An earlier one would lose its patterns to a later one.
 STAGES: tuple[tuple[Rule, ...], ...] = (
     CLEANUP,
-    linear_fusion.RULES,
+    (*quantized_weights.RULES, quantized_activations.spell_out_dequantize),
+    (*linear_fusion.RULES, quantized_activations.spell_out_the_rest),
     (*activations.RULES, *norms.RULES, *attention.RULES, attention_options.drop_mask),
     (*binary_folding.INTO_PRECEDING, *reparameterize.RULES, *unread_work.RULES),
     binary_folding.INTO_FOLLOWING,
@@ -56,4 +59,6 @@ NOT_IN_FIRST_RELEASE = (
     known_sizes.NAME,
     batch_norm.batch_norm_to_affine.name,
     attention_options.lay_out_operands.name,
+    quantized_weights.NAME,
+    quantized_activations.NAME,
 )

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from frostfold.graph.dimensions import Dimensions
 from frostfold.graph.input_rounding import with_rounded_input
+from frostfold.graph.nodes import aten
 from frostfold.graph.program import Program
 from frostfold.graph.sample_inputs import InputMaker
 from frostfold.runtime.codegen import run_in_torch
@@ -21,6 +22,7 @@ _PLAINLY_ROUNDING |= {torch.int16: 4e-3, torch.uint8: 6e-2}
 # Beyond that, the error may be this many times what a slight change to the weights and inputs does to torch's result.
 # That change includes the rounding that a layer's mark allows.
 _NUDGE, _NOISE_FACTOR = 2.0**-21, 8
+_NEAR_A_TIE = 0.005
 
 
 class Disagreement(Exception):
@@ -46,6 +48,7 @@ def compared(region: NativeRegion, weights: Mapping[Node, Tensor]) -> Callable[.
     """
     in_torch = run_in_torch(region.region)
     rounding = {node: op for node in region.region.nodes if (op := with_rounded_input(node, region.region.weights))}
+    rounding |= {node: _dithered for node in region.region.nodes if node.target is aten.round.default}
     dtypes = {step.kernel.output.dtype for step in region.lowered.schedule.steps}
     allowed = max(_PLAINLY_ROUNDING.get(dtype, 0.0) for dtype in (*dtypes, torch.float32))
 
@@ -83,6 +86,11 @@ def _error_and_noise(expected: Tensor, actual: Tensor, nudged: Tensor) -> tuple[
             is_finite = expected.isfinite() & actual.isfinite() & nudged.isfinite()
             expected, actual, nudged = (result[is_finite] for result in (expected, actual, nudged))
     return _error(expected, actual), _error(expected, nudged)
+
+
+def _dithered(x: Tensor) -> Tensor:
+    """The engine may take a tie the other way where a nudge happens not to, so a few values always do."""
+    return torch.empty_like(x).uniform_(-_NEAR_A_TIE, _NEAR_A_TIE).add_(x).round_()
 
 
 def _nudged(tensor: Tensor) -> Tensor:

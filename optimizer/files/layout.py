@@ -20,7 +20,8 @@ LFS_POINTER = b"version https://git-lfs"
 
 PROVENANCE = "extra/frostfold.json"
 #: The version of what frostfold adds to the format: the provenance, and the pairing with a safetensors file.
-FORMAT_VERSION = 1
+#: A file states the oldest one that can hold it.
+FORMAT_VERSION = 2
 #: Stock torch prints the name of a member that it cannot find, so a graph-only file names this one.
 EXTERNAL = "the weights are in the .safetensors file beside this one; open it with frostfold.load"
 #: The only metadata key of a safetensors file: the library writes several in no fixed order.

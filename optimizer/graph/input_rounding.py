@@ -30,6 +30,21 @@ def mark_input(layer: Node, dtype: torch.dtype) -> None:
     marks.LOW_PRECISION.set(layer, {"input": str(dtype).removeprefix("torch.")})
 
 
+def mark_grid(layer: Node, step: float) -> None:
+    """Tells `load` that the program itself has rounded the layer's input to 256 multiples of `step`."""
+    marks.LOW_PRECISION.set(layer, {"grid": step})
+
+
+def input_grid(layer: Node) -> float | None:
+    step = (marks.LOW_PRECISION.get(layer) or {}).get("grid")
+    return step if isinstance(step, float) and 1e-30 < step < 1e30 else None
+
+
+def needs_format_2(layer: Node) -> bool:
+    """Whether it has a mark that the readers of format 1 do not know."""
+    return not {"input", "grid"}.isdisjoint(marks.LOW_PRECISION.get(layer) or {})
+
+
 def input_dtype(layer: Node) -> torch.dtype | None:
     """What the layer's input may be rounded to. Format 1 marked an int8 layer with its levels."""
     mark = marks.LOW_PRECISION.get(layer) or {}

@@ -53,5 +53,7 @@ KEPT: Mark[bool] = Mark("frostfold_kept")
 MUST_STORE: Mark[bool] = Mark("frostfold_must_store")
 #: On a constant: the magnitude that a rewrite needs it to stay within, and what goes wrong otherwise.
 MAGNITUDE_BOUND: Mark[tuple[float, str]] = Mark("frostfold_magnitude_bound")
+#: On a value of which each element is a whole multiple of this step, within 256 neighbouring levels.
+ON_GRID: Mark[float] = Mark("frostfold_on_grid")
 #: On an op that was in place in the export, and is functional while the rules run.
 WAS_IN_PLACE: Mark[bool] = Mark("frostfold_was_in_place")

@@ -21,6 +21,7 @@ from frostfold.common.errors import UnusableInput
 from frostfold.files import layout
 from frostfold.files.mapping import close_unused_mappings
 from frostfold.files.uncached import UncachedWriter
+from frostfold.graph.input_rounding import needs_format_2
 from frostfold.graph.nodes import byte_size, fake
 from frostfold.graph.program import Program
 from frostfold.graph.tensors import by_storage, compact, raw_bytes, view_of
@@ -91,7 +92,8 @@ def write(
             configs[layout.CONSTANTS][str(program.inputs[node].target)] = _payload(member, None)
 
         checksum = sidecar.finish() if sidecar else None
-        provenance = replace(program.provenance, format=layout.FORMAT_VERSION, weights_checksum=checksum).to_json()
+        version = 2 if any(map(needs_format_2, program.graph.nodes)) else 1
+        provenance = replace(program.provenance, format=version, weights_checksum=checksum).to_json()
         documents: Any = {folder.config(program.name): {"config": config} for folder, config in configs.items()}
         documents |= {layout.graph_member(program.name): serde.encode(program, graph), layout.PROVENANCE: provenance}
         members: dict[str, Any] = {name: json.dumps(document).encode() for name, document in documents.items()}

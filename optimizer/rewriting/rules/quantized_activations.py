@@ -3,6 +3,7 @@
 import torch
 from torch.fx import Node
 
+from frostfold.graph import marks
 from frostfold.graph.nodes import arguments, aten, dtype, fake, is_getitem, is_tensor, op_name, operand, shape
 from frostfold.rewriting import build
 from frostfold.rewriting.matchers.quantization import CHOOSERS, DEQUANTIZERS, QUANTIZERS, Grid, read_grid
@@ -50,7 +51,8 @@ class Spelling:
         elif not isinstance(zero, int):
             return None
         levels = g.call(aten.clamp.default, g.call(aten.add.Tensor, steps, zero), grid.low, grid.high)
-        return self._without_nans(levels)
+        marks.ON_GRID.set(levels := self._without_nans(levels), 1.0)
+        return levels
 
     def _without_nans(self, levels: Node) -> Node:
         """A cast to a byte turns them into zeros."""
@@ -98,15 +100,22 @@ def spell_out_dequantize(g: Rewriter, node: Node) -> Replacement:
     spelling, is_torchao = Spelling(g), op_name(node.target).startswith("torchao")
     if not is_torchao and (dtype(node) != torch.float32 or spelling.spelled(grid.input) is None):
         return None  # torch has the op, and the engine could do nothing with it
-    values, scale, zero = grid.blocks(g, spelling.floats(grid.input, dtype(node))), grid.scale, grid.zero
+    steps = grid.blocks(g, spelling.floats(grid.input, dtype(node)))
+    is_whole = not isinstance(grid.zero, Node) or not dtype(grid.zero).is_floating_point
+    scale, zero = grid.scale, grid.zero
     if isinstance(zero, Node):
         zero = grid.per_block(g, spelling.floats(zero, dtype(node)))
     if isinstance(scale, Node):
-        scale = grid.per_block(
-            g, (spelling.spelled(scale) or scale) if is_torchao else spelling.floats(scale, dtype(node))
-        )
-    values = values if zero is None else g.call(aten.sub.Tensor, values, zero)
-    return build.cast(g, build.reshape(g, g.call(aten.mul.Tensor, values, scale), shape(node)), dtype(node))
+        scale = spelling.spelled(scale) or scale
+        scale = grid.per_block(g, scale if is_torchao else build.cast(g, scale, dtype(node)))
+    if zero is not None:
+        steps = g.call(aten.sub.Tensor, steps, zero)
+    values = g.call(aten.mul.Tensor, steps, scale)
+    if is_whole and dtype(node) == torch.float32:
+        marks.ON_GRID.set(steps, 1.0)
+        if isinstance(scale, float) and scale > 0:
+            marks.ON_GRID.set(values, scale)
+    return build.cast(g, build.reshape(g, values, shape(node)), dtype(node))
 
 
 @rule(NAME, [name for name in (*QUANTIZERS, *CHOOSERS) if name.startswith("torchao")], exact=True)

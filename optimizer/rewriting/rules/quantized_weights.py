@@ -10,6 +10,8 @@ from torch.fx import Node
 
 from frostfold.analysis import ops
 from frostfold.folding.partition import free_base
+from frostfold.graph import marks
+from frostfold.graph.input_rounding import LAYERS, mark_grid
 from frostfold.graph.nodes import arguments, aten, dtype, fake, is_tensor, operand, rank, shape
 from frostfold.graph.quantized import Quantized, as_nibbles, decoded, read_quantized
 from frostfold.rewriting import build
@@ -24,6 +26,9 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _GROUP_UNIT = 8
 # torchao moves int8 to uint8 by this much for some processors, and int4 to unsigned by that much.
 _BYTE_OFFSET, _NIBBLE_OFFSET = 128, 8
+# This many products of two bytes fit 32 bits.
+_LONGEST_SUM = 65_536
+_MOVES = ops.RESHAPES | ops.PERMUTES
 
 
 def _value(g: Rewriter, given: Any) -> Tensor | None:
@@ -190,6 +195,43 @@ def _unpacked(packed: Tensor) -> Tensor | None:
     return None
 
 
+def _grid_of(g: Rewriter, node: Any) -> float | None:
+    while g.op(node) in _MOVES:
+        node = operand(node)
+    return marks.ON_GRID.get(node) if g.op(node) else None
+
+
+def _could_multiply_levels(g: Rewriter, layer: Node) -> bool:
+    if layer.target not in LAYERS or dtype(layer) != torch.float32 or marks.LOW_PRECISION.is_on(layer):
+        return False
+    parts = read_quantized(weight := operand(layer, 1), g.program.tensors)
+    is_plain = parts is not None and dtype(parts.whole) == torch.int8 and parts.rotation is None
+    return is_plain and math.prod(shape(weight)[1:]) <= _LONGEST_SUM and g.program.device == "cpu"
+
+
+@rule(NAME, {op.overloadpacket for op in LAYERS}, exact=True)
+def mark_rounded_input(g: Rewriter, node: Node) -> Replacement:
+    """The engine can then multiply integers, and lose nothing."""
+    step = _grid_of(g, operand(node))
+    if step is None or not _could_multiply_levels(g, node):
+        return None
+    mark_grid(layer := build.clone_with_input(g, node, operand(node)), step)
+    return layer
+
+
+@rule(NAME, (aten.linear,), exact=False)
+def scale_rows_afterwards(g: Rewriter, node: Node) -> Replacement:
+    """(levels * scale) W^T = (levels W^T) * scale, where the scale is not known before the call."""
+    source, weight, bias = arguments(node).values()
+    if g.op(source) is not aten.mul or _grid_of(g, levels := operand(source)) != 1:
+        return None
+    scale = source.args[1]
+    if not is_tensor(scale) or shape(scale)[-1:] != (1,) or not _could_multiply_levels(g, node):
+        return None
+    result = g.call(aten.mul.Tensor, g.call(aten.linear.default, levels, weight), scale)
+    return build.add(g, result, bias)
+
+
 RULES = (
     adopt_dequantized,
     product_to_linear,
@@ -197,4 +239,6 @@ RULES = (
     adopt_scaled_product,
     adopt_integer_product,
     adopt_packed_product,
+    mark_rounded_input,
+    scale_rows_afterwards,
 )

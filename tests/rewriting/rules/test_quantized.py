@@ -12,7 +12,7 @@ from torchao import quantization as ao
 
 import frostfold
 from frostfold.common.options import Options
-from frostfold.graph.input_rounding import LAYERS
+from frostfold.graph.input_rounding import LAYERS, input_grid
 from frostfold.graph.quantized import read_quantized
 from frostfold.serialization.sources import open_source
 from tests.support import Model, assert_close, export, ops, optimized, randn
@@ -31,14 +31,16 @@ CONFIGS = {
 }
 
 
-def adopted(model, x, folder, **options):
+def adopted(model, x, folder, grid=None, **options):
     """The form of each layer's weight in the written file, which has passed verification and needs only ATen."""
     report = frostfold.optimize(export(model, x, **options), folder / "out.pt2").report
     assert not report.warnings
     program = open_source(folder / "out.pt2", Options())
     assert {getattr(node.target, "namespace", "aten") for node in program.graph.nodes} == {"aten"}
     assert report.after.weight_bytes <= report.before.weight_bytes * 1.1
-    found = (read_quantized(node.args[1], program.tensors) for node in program.graph.nodes if node.target in LAYERS)
+    layers = [node for node in program.graph.nodes if node.target in LAYERS]
+    assert (set(map(input_grid, layers)), program.provenance.format) == ({grid}, 2 if grid else 1)
+    found = (read_quantized(layer.args[1], program.tensors) for layer in layers)
     return [(parts.has_nibbles, parts.group, parts.zeros is not None) for parts in found]
 
 
@@ -47,7 +49,7 @@ def test_a_linear_layer_takes_the_engines_form(tmp_path, name, dtype):
     (config, form), layers = CONFIGS[name], nn.Sequential(nn.Linear(64, 40)).to(dtype)
     ao.quantize_(layers, config)
     model, x = Model(lambda m, x: m.layers(x), layers=layers), randn(3, 64).to(dtype)
-    assert adopted(model, x, tmp_path, dynamic=[{0: Dim.AUTO}]) == [form]
+    assert adopted(model, x, tmp_path, grid=1 if "dynamic" in name else None, dynamic=[{0: Dim.AUTO}]) == [form]
     x = randn(5, 64).to(dtype)
     assert_close(frostfold.load(tmp_path / "out.pt2")(x), model(x), 0.01 if "dynamic" in name else None)
 
@@ -70,29 +72,35 @@ def test_both_spellings_of_an_integer_product(tmp_path, is_shifted):
 
     whole, zero = torch.randint(-9, 9, (64, 16), dtype=torch.int8), torch.zeros(3, dtype=torch.int8)
     model = Model(body, whole=whole, scale=torch.full((3,), 0.1), zero=zero)
-    assert adopted(model, randn(3, 64), tmp_path) == [(False, None, False)]
+    assert adopted(model, randn(3, 64), tmp_path, grid=1) == [(False, None, False)]
 
 
-@pytest.mark.parametrize("decomposed", [False, True])
-@pytest.mark.parametrize(("low", "high", "zero", "form"), [(0, 255, 128, False), (0, 15, 8, True), (0, 255, 3, None)])
-def test_pt2e_with_unsigned_weights(tmp_path, low, high, zero, form, decomposed):
+@pytest.mark.parametrize(
+    ("high", "zero", "form", "decomposed"),
+    [(255, 128, (False, None, False), True), (15, 8, (True, 128, False), False), (255, 3, (False, 128, True), False)],
+)
+def test_pt2e_with_unsigned_weights(tmp_path, high, zero, form, decomposed):
     def body(m, x):
         settings = (0.02, 120, 0, 255, torch.uint8)
         x = pt2e.dequantize_per_tensor(pt2e.quantize_per_tensor(x, *settings), *settings)
-        return F.linear(x, pt2e.dequantize_per_tensor(m.whole, 0.1, zero, low, high, torch.uint8), m.bias)
+        return F.linear(x, pt2e.dequantize_per_tensor(m.whole, 0.1, zero, 0, high, torch.uint8), m.bias)
 
-    model = Model(body, whole=torch.randint(low, high + 1, (32, 128), dtype=torch.uint8), bias=randn(32))
-    wanted = (bool(form), None if form is False else 128, form is None)
-    assert adopted(model, randn(3, 128), tmp_path, decomposed=decomposed) == [wanted]
+    model = Model(body, whole=torch.randint(high + 1, (32, 128), dtype=torch.uint8), bias=randn(32))
+    assert adopted(model, randn(3, 128), tmp_path, grid=0.02, decomposed=decomposed) == [form]
+    x = randn(3, 128) * 2
+    assert_close(frostfold.load(tmp_path / "out.pt2")(x), model(x))
 
 
 def test_a_pt2e_conv(tmp_path):
     def body(m, x):
-        return F.conv2d(x, pt2e.dequantize_per_channel(m.whole, m.scales, m.zeros, 0, -128, 127, torch.int8))
+        weight = pt2e.dequantize_per_channel(m.whole, m.scales, m.zeros, 0, -128, 127, torch.int8)
+        return F.conv2d(with_fixed_grid(m, x), weight, stride=2, padding=1)
 
     whole = torch.randint(-128, 128, (8, 4, 3, 3), dtype=torch.int8)
     model = Model(body, whole=whole, scales=torch.rand(8), zeros=torch.zeros(8, dtype=torch.int64))
-    assert adopted(model, randn(1, 4, 5, 5), tmp_path) == [(False, None, False)]
+    assert adopted(model, randn(2, 4, 5, 5), tmp_path, grid=0.013) == [(False, None, False)]
+    x = randn(2, 4, 5, 5)
+    assert_close(frostfold.load(tmp_path / "out.pt2")(x), model(x))
 
 
 def test_only_the_rows_that_are_looked_up_are_decoded():

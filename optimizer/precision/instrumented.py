@@ -38,7 +38,7 @@ class InstrumentedProgram:
         division = split(twin, Constants(twin, effects), sys.maxsize)
         values = fold(twin, effects, division, Evaluator(twin.tensors, cpu)).values()
         folded = {node: scratch.hold(value) for node, value in values}
-        self._values = twin.tensors | folded
+        self._values = {node: tensor.detach() for node, tensor in (twin.tensors | folded).items()}
         self._twins = twins
         self._other_values = twin.other_values
         self._state = {node: tensor for node, tensor in twin.tensors.items() if node in effects.volatile}
@@ -54,13 +54,13 @@ class InstrumentedProgram:
         result = self._stand_ins[name](args[0]) if name in self._stand_ins else None
         return op(*args, **kwargs) if result is None else result
 
-    def __call__(self, case: Case, stand_ins: Mapping[str, StandIn]) -> list[Tensor]:
+    def __call__(self, case: Case, stand_ins: Mapping[str, StandIn], *, with_gradients: bool = False) -> list[Tensor]:
         """The tensors that it returns, and its state. Every call starts from the same state and random seed."""
         self._stand_ins = stand_ins
         cpu = torch.device("cpu")
         inputs = [value.clone() if isinstance(value, Tensor) else value for value in case.inputs]
         state = clone_together(self._state)
-        with seeded(cpu, 0), full_precision(cpu):
+        with seeded(cpu, 0), full_precision(cpu), torch.set_grad_enabled(with_gradients):
             try:
                 outputs = self._bind(self._values | self._other_values() | state)(*inputs)
             except (RuntimeError, IndexError) as error:

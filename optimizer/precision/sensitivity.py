@@ -36,12 +36,13 @@ def errors_alone(program: InstrumentedProgram, cases: Sequence[Case], functions:
     }
 
 
+@torch.inference_mode(False)
 def _squared_errors(
     program: InstrumentedProgram, case: Case, functions: Functions, seed: int
 ) -> dict[tuple[str, str], float]:
     """Where no gradient gets through, as before an argmax, the error in the layer's own result stands in."""
     squares: dict[tuple[str, str], float] = {}
-    anchor = torch.zeros((), requires_grad=True, device="cpu")
+    anchor = torch.zeros((), requires_grad=True, device="cpu")  # what the way back leads to
 
     def changes(name: str, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         exact = functions[name][FP32](x)
@@ -61,18 +62,18 @@ def _squared_errors(
     def watched(name: str, x: Tensor) -> Tensor:
         exact, found = changes(name, x)
         result = exact + anchor
-        result.register_hook(partial(weigh, name, found))
+        if result.requires_grad:
+            result.register_hook(partial(weigh, name, found))
         return result
 
+    stand_ins = {name: partial(watched, name) for name in functions}
     try:
-        with torch.inference_mode(False), torch.enable_grad():
-            # What is saved for the way back is copied, since the program may overwrite it.
-            with torch.autograd.graph.saved_tensors_hooks(_copied, lambda saved: saved):
-                outputs = program(case, {name: partial(watched, name) for name in functions})
+        # What is saved for the way back is copied, since the program may overwrite it.
+        with torch.autograd.graph.saved_tensors_hooks(_copied, lambda saved: saved):
+            outputs = program(case, stand_ins, with_gradients=True)
             _send_back_signs(outputs, anchor, seed)
     except UnusableInput:  # an op refuses tensors that have gradients
-        with torch.no_grad():
-            program(case, {name: lambda x, name=name: changes(name, x)[0] for name in functions})  # type: ignore[misc]
+        program(case, stand_ins)
     return squares
 
 

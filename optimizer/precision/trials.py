@@ -16,7 +16,7 @@ from frostfold.precision.layers import run_layer
 from frostfold.precision.sensitivity import Errors, errors_alone
 from frostfold.verification.compare import deviation, relative_errors
 
-_MOST_ALONE, _MOST_TOGETHER = 3, 16
+_MOST_ALONE, _MOST_TOGETHER = 4, 16
 
 
 class Trials:
@@ -96,4 +96,5 @@ class Trials:
 
 
 def _spaced(cases: Sequence[Case], most: int) -> Sequence[Case]:
-    return cases[:: math.ceil(len(cases) / most)]
+    count = min(most, len(cases))
+    return [cases[position * len(cases) // count] for position in range(count)]

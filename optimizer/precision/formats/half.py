@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from frostfold.analysis import ops
 from frostfold.analysis.layouts import is_channels_last
 from frostfold.graph import marks
-from frostfold.graph.nodes import arguments, aten, dtype, fake, is_tensor, operand, rank
+from frostfold.graph.nodes import arguments, aten, dtype, fake, is_tensor, operand, rank, shape
 from frostfold.precision.costs import PASS_COST, Processor, Rates
 from frostfold.precision.format import Format, LayerFunction, Specimen
 from frostfold.precision.layers import run_layer
@@ -46,7 +46,8 @@ class Half(Format):
         return build.cast(g, result, torch.float32)
 
     def rates(self, processor: Processor, layer: Layer) -> Rates:
-        return Rates(processor.bf16 if self._dtype == torch.bfloat16 else 1.0, 2, 2 * PASS_COST)
+        is_in_pairs = self._dtype == torch.bfloat16 and shape(layer.weight)[1] % 2 == 0
+        return Rates(processor.bf16 if is_in_pairs else 1.0, 2, 2 * PASS_COST)
 
     def emulate(self, specimen: Specimen, fit: None) -> LayerFunction:
         def rounded(value: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from frostfold.precision.formats.integers import (
     Learned,
     held,
     integer_rates,
-    rotated_input,
+    mix_channels,
     scaled_levels,
     stored_rotation,
 )
@@ -55,11 +55,12 @@ class _Scheme:
 
     def prepared(self, rows: Tensor) -> Tensor:
         """The input, as it is just before it is rounded."""
-        return rotated_input(rows if self.smoothing is None else self.smoothing.apply(rows), -1, self.rotation)
+        return mix_channels(rows if self.smoothing is None else self.smoothing.apply(rows), -1, self.rotation)
 
     def encode(self, weight: Tensor) -> Quantized[Tensor]:
         weight = weight if self.smoothing is None else self.smoothing.widened(weight)
-        return _encode(operator.call, weight, weight.shape, self.rotation)
+        parts = by_channel(operator.call, mix_channels(weight, 1, self.rotation), weight.dim())
+        return replace(parts, rotation=self.rotation)
 
 
 class Int8(Integers):
@@ -73,8 +74,11 @@ class Int8(Integers):
         return _Scheme(_rotation_for(sizes[1])).encode(weight)
 
     def encode_in_graph(self, g: Rewriter, weight: Node) -> Quantized[Node]:
-        rotation = _rotation_for(shape(weight)[1])
-        return _encode(g.call, weight, shape(weight), None if rotation is None else stored_rotation(g, rotation))
+        sizes, rotation = shape(weight), None
+        if (matrix := _rotation_for(sizes[1])) is not None:
+            rotation = stored_rotation(g, matrix)
+            weight = rotated(g.call, weight, sizes, rotation, len(matrix))
+        return replace(by_channel(g.call, weight, len(sizes)), rotation=rotation)
 
     def fit(self, specimen: Specimen) -> Learned:
         layer, weight = specimen.layer, specimen.weight
@@ -93,13 +97,6 @@ class Int8(Integers):
 def _rotation_for(channels: int) -> Tensor | None:
     width = max(width for width in ROTATIONS if channels % width == 0)
     return hadamard(width) if width > 1 else None
-
-
-def _encode(call: Call, weight: Any, sizes: tuple[int, ...], rotation: Any) -> Quantized[Any]:
-    if rotation is not None:
-        width = shape(rotation)[0] if isinstance(rotation, Node) else len(rotation)
-        weight = rotated(call, weight, sizes, rotation, width)
-    return replace(by_channel(call, weight, len(sizes)), rotation=rotation)
 
 
 def _encode_layer(specimen: Specimen, scheme: _Scheme) -> tuple[Quantized[Tensor], Tensor]:

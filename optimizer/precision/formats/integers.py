@@ -86,18 +86,19 @@ class Integers(Format):
         def run(x: Tensor) -> Tensor:
             x = x if fit.smoothing is None else fit.smoothing.apply(x, len(layer.kernel))
             # As in the engine, the input is rotated and the weight is not turned back.
-            x = rounded_input(rotated_input(x, layer.axis, parts.rotation), self.input_dtype, layer.kernel)
+            x = rounded_input(mix_channels(x, layer.axis, parts.rotation), self.input_dtype, layer.kernel)
             return run_layer(layer, x, scaled_levels(parts, sizes), bias)
 
         return run
 
 
-def rotated_input(x: Tensor, axis: int, rotation: Tensor | None) -> Tensor:
-    """The channels are at `axis`."""
+def mix_channels(x: Tensor, axis: int, rotation: Tensor | None) -> Tensor:
+    """Rotates an input or a weight, whose input channels are at `axis`."""
     if rotation is None:
         return x
-    blocks = x.movedim(axis, -1).unflatten(-1, (-1, len(rotation)))
-    return torch.empty_like(x).copy_((blocks @ rotation).flatten(-2).movedim(-1, axis))
+    rows = x.movedim(axis, -1)
+    mixed = (rows.reshape(-1, len(rotation)) @ rotation).view(rows.shape)
+    return mixed if axis in (-1, x.dim() - 1) else torch.empty_like(x).copy_(mixed.movedim(-1, axis))
 
 
 def scaled_levels(parts: Quantized[Tensor], sizes: Sequence[int]) -> Tensor:

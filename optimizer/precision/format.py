@@ -50,6 +50,8 @@ class Format(Protocol):
     needs_calibration: bool = False
     #: Takes the tables, the layers that this format does not suit, and after calibration the most sensitive ones.
     finer: Format | None = None
+    #: The names of rules that would leave the weights harder to encode. They are skipped.
+    spoiled_by: tuple[str, ...] = ()
     #: These clean up between layers, once all are converted.
     rules: tuple[Rule, ...] = ()
 

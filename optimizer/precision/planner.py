@@ -38,14 +38,15 @@ def _needs_calibration(options: Options) -> bool:
 
 
 def with_format_defaults(options: Options) -> Options:
-    """The options with the budget that the precision implies, and with no observer unless it calibrates."""
+    """With the budget and the skipped rules that the precision implies, and no observer unless it needs one."""
     if not _needs_calibration(options):
         if options.observer not in (None, OBSERVER_NAMES[0]):
             raise UnusableInput("--observer serves --precision int8 and auto.")
         options = replace(options, observer=None)
     if options.lowers_precision and options.max_error is None:
         options = replace(options, max_error=min(each.default_budget for each in formats_for(options.precision)))
-    return options
+    spoilers = (name for each in formats_for(options.precision) for name in each.spoiled_by)
+    return replace(options, skip=tuple(dict.fromkeys([*options.skip, *spoilers])))
 
 
 def _is_for_cpu(g: Rewriter, options: Options) -> bool:

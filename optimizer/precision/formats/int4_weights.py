@@ -32,6 +32,7 @@ class Int4Weights(Integers):
     default_budget = 0.5
     uses_calibration = True
     finer = Int8Weights()
+    spoiled_by = Int8Weights.spoiled_by
 
     def suits(self, layer: Layer) -> bool:
         is_tied = any(packet(user) is aten.embedding for user in layer.weight.users)

@@ -9,6 +9,7 @@ from frostfold.graph.quantized import Call, Quantized
 from frostfold.precision.costs import Processor, Rates
 from frostfold.precision.formats.integers import Integers, as_whole, integer_rates, largest_of_each
 from frostfold.rewriting.matchers.layers import Layer
+from frostfold.rewriting.rules.binary_folding import fold_norm_into_following
 
 LARGEST_INT8 = 127
 #: What is left of the rate of int16, if each group's sum must be scaled.
@@ -21,6 +22,8 @@ class Int8Weights(Integers):
 
     name = "int8-weights"
     default_budget = 0.05
+    # A norm's gain is small where its input is large. Folded in, it would give those channels the fewest levels.
+    spoiled_by = (fold_norm_into_following.name,)
 
     def encode(self, call: Call, weight: Any, sizes: tuple[int, ...]) -> Quantized[Any]:
         group = _group_for(sizes)

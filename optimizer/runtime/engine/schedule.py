@@ -1,7 +1,7 @@
 """A region's kernels, compiled, and the table of calls that runs them at one set of sizes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from frostfold.runtime.engine import memory
 from frostfold.runtime.engine.kernels.elementwise import Elementwise
+from frostfold.runtime.engine.kernels.product import Product
 from frostfold.runtime.engine.lowering.builder import Step
 from frostfold.runtime.engine.native.machine import Machine
 from frostfold.runtime.engine.native.threads import ROW_HEADER
@@ -43,7 +44,7 @@ class Schedule:
     def __init__(
         self, steps: Sequence[Step], externals: Sequence[Buffer], conditions: Sequence[Size], machine: Machine
     ) -> None:
-        self.steps = [Step(step.kernel.simplified(), step.node) for step in steps]
+        self.steps = _looking_ahead([Step(step.kernel.simplified(), step.node) for step in steps])
         self._bases = {buffer: position for position, buffer in enumerate(externals, _FIRST_EXTERNAL)}
         self._lifetimes: dict[Buffer, tuple[int, int]] = {}
         self._work: list[Size] = []
@@ -132,6 +133,16 @@ class Schedule:
             return np.array(offsets, dtype=np.int64), total
 
         return placed
+
+
+def _looking_ahead(steps: list[Step]) -> list[Step]:
+    """Tells each product that streams its weights where the next one's are."""
+    upcoming, told = None, []
+    for step in reversed(steps):
+        if isinstance(step.kernel, Product) and (panels := step.kernel.streamed_panels):
+            step, upcoming = Step(replace(step.kernel, upcoming=upcoming), step.node), panels
+        told.append(step)
+    return told[::-1]
 
 
 def _phases(steps: Sequence[Step]) -> list[int]:

@@ -1,7 +1,7 @@
 """Separates what decides a kernel's code from what is passed to it, and compiles each distinct kernel once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -47,13 +47,10 @@ def _rebuilt(item: Any, change: Callable[[Any], Any]) -> Any:
         if not is_dataclass(part):
             return part
         if part not in made:
-            is_leaf = isinstance(part, (View, Tile, Polynomial, _Slot))
-            fields = (
-                ()
-                if is_leaf
-                else (rebuild(getattr(part, name)) for name in part.__dataclass_fields__ if name != "label")
-            )
-            made[part] = change(part) if is_leaf else type(part)(*fields)  # type: ignore[misc]
+            if isinstance(part, (View, Tile, Polynomial, _Slot)):
+                made[part] = change(part)
+            else:
+                made[part] = type(part)(**{each.name: rebuild(getattr(part, each.name)) for each in fields(part)})  # type: ignore[misc]
         return made[part]
 
     return rebuild(item)

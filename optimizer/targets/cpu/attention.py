@@ -12,7 +12,7 @@ from torch.fx import Node
 from frostfold.graph.nodes import arguments, aten, dtype, fake, is_static, shape
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Replacement, Rule
-from frostfold.runtime.onednn.kernels import PLAIN, mkldnn
+from frostfold.targets.cpu.onednn import PLAIN, mkldnn
 from frostfold.targets.tuning import Tuner
 
 NAME = "cpu-attention"

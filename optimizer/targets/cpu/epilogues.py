@@ -15,7 +15,7 @@ from frostfold.rewriting import build
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Replacement, rule
 from frostfold.rewriting.rules.views import is_reshape, permutation
-from frostfold.runtime.onednn.epilogues import (
+from frostfold.targets.cpu.onednn import (
     ACTIVATIONS,
     KERNELS,
     activation_of,

@@ -26,8 +26,8 @@ from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal, Replacement, Rule
 from frostfold.rewriting.rules import siblings
-from frostfold.runtime.onednn.kernels import PLAIN, mkldnn
 from frostfold.targets.cpu.epilogues import has_epilogue
+from frostfold.targets.cpu.onednn import PLAIN, mkldnn
 from frostfold.targets.cpu.problems import (
     AS_PRODUCT,
     ATEN,

@@ -15,7 +15,7 @@ from frostfold.graph.geometry import Geometry
 from frostfold.graph.nodes import aten, example_shape, fake, is_static, shape
 from frostfold.graph.tensors import channels_last
 from frostfold.rewriting.matchers.layers import Layer
-from frostfold.runtime.onednn.kernels import PLAIN, mkldnn
+from frostfold.targets.cpu.onednn import PLAIN, mkldnn
 from frostfold.targets.tuning import Contestants
 
 #: The kernels, by the names that reports show.

@@ -115,6 +115,13 @@ def test_a_window_far_larger_than_its_image_is_not_padded_to(chance):
     assert engine.kernels == {"reduction": 1}
 
 
+@pytest.mark.parametrize(("channels", "extent", "span"), [(256, 7, 4), (64, 56, 6)])
+def test_winograd_takes_small_patches_where_the_weights_outweigh_the_image(channels, extent, span):
+    engine = OnEngine(nn.Conv2d(channels, channels, 3, padding=1), randn(1, channels, extent, extent))
+    (kernel,) = (step.kernel for step in engine.regions[0].lowered.schedule.steps if step.kernel.label == "winograd")
+    assert kernel.panels.sizes[0] == span * span
+
+
 def test_grouped_winograd(chance):
     groups = chance.randint(2, 3)
     layer = nn.Conv2d(groups * chance.randint(40, 70), groups * 64, 3, padding=1, groups=groups)

@@ -1,7 +1,7 @@
 """Matrix products. A convolution is one whose rows are overlapping windows of an image."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from frostfold.runtime.engine.kernels.kernel import Kernel
@@ -26,6 +26,7 @@ from frostfold.runtime.engine.native.language import (
     machine,
     on_stack,
     repeat_while,
+    select,
     smaller,
     unravel,
     when,
@@ -41,6 +42,8 @@ _STRETCH = 768
 _MOST_TILES = 22
 # Weights of this many bytes stay in cache, so a few rows at a time go through all panels and stay in cache as well.
 _RESIDENT_BYTES, _TILES_IF_RESIDENT = 256 * 1024, 4
+# A lone tile reads each weight once, and waits for memory. It prefetches only this far ahead.
+_NEAR_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Product(Kernel):
     source: View
     panels: View
     tile: Any
+    #: The start of each panel of the next product, so that a thread can prefetch the one that it will begin with.
+    upcoming: View | None = field(default=None, kw_only=True)
     label = "product"
 
     @property
@@ -75,6 +80,17 @@ class Product(Kernel):
     @property
     def activations(self) -> list[View]:
         return [self.source, *self.epilogue_views]
+
+    @property
+    def streamed_panels(self) -> View | None:
+        """The start of each panel, if they come from memory while the product runs."""
+        if self.is_resident or not isinstance(self.panels.buffer, Constant):
+            return None
+        return (
+            self.panels.restrided([math.prod(self.panels.sizes[:-2])], self.panels.strides[-3:-2])
+            if self.panels.is_contiguous()
+            else None
+        )
 
     def simplified(self) -> Self:
         merged, _ = merging([self.source, *self.epilogue_views], self._batch_rank, self.output.rank - 1)
@@ -98,8 +114,9 @@ class Product(Kernel):
             in_chunk = smaller(tiles - chunk * per_chunk, per_chunk)
             panel, skipped = within_chunk // in_chunk, within_chunk % in_chunk
             count = smaller(in_chunk - skipped, end - unit.value)
-            self._emit_panel(team, unravel(batch, batch_sizes), panel, chunk * per_chunk + skipped, count, sums)
             unit.value += count
+            first_tile = chunk * per_chunk + skipped
+            self._emit_panel(team, unravel(batch, batch_sizes), panel, first_tile, count, sums, unit.value >= end)
 
     @property
     def _width(self) -> int:
@@ -132,8 +149,22 @@ class Product(Kernel):
         weights = self.panels.sizes[-3:]
         return sizes.is_static(*weights) and math.prod(weights) * self.panels.dtype.itemsize <= _RESIDENT_BYTES
 
+    def _following(self, team: Team, behind: Pointer, is_last: Value) -> Operand:
+        """The address of the stretch of weights that this thread will read next."""
+        if self.upcoming is None:
+            return behind.address()
+        first_panel, _ = team.share(self.upcoming.sizes[0])
+        return select(is_last, self.upcoming.at(first_panel).address(), behind.address())
+
     def _emit_panel(
-        self, team: Team, batch: list[Operand], panel: Value, first_tile: Value, tiles: Value, sums: Pointer
+        self,
+        team: Team,
+        batch: list[Operand],
+        panel: Value,
+        first_tile: Value,
+        tiles: Value,
+        sums: Pointer,
+        is_last: Value,
     ) -> None:
         row_sizes, together = self.output.sizes[self._batch_rank : -1], self._steps_per_load
         row_strides = self.source.strides[self._batch_rank : self.output.rank - 1]
@@ -151,7 +182,8 @@ class Product(Kernel):
             source = self.source.at(*batch, *[0] * len(row_sizes), *unravel(tap, taps)) + start
             weights = self.panels.at(*batch, panel, (tap * runs * depth + start) // together)
             loads = runs * steps // together
-            following = (weights + loads * self.panels.strides[-2]).to(INT8)
+            following = self._following(team, weights + loads * self.panels.strides[-2], is_last & (turn >= turns - 1))
+            following = Pointer.at(select(tiles > 1, following, weights.address() + _NEAR_BYTES), INT8)
             for tile in loop(0, tiles):
                 first_row, rows = rows_of_tile(first_tile + tile, math.prod(row_sizes))
                 for row in range(ROWS):

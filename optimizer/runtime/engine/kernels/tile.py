@@ -113,7 +113,7 @@ class Tile:
         upcoming = Variable(ahead)
 
         def prefetch() -> None:
-            for _ in range(max(lines // 2, 1)):
+            for _ in range(max(lines, 1)):
                 Pointer.at(upcoming.value, INT8).prefetch()
                 upcoming.value += ahead_stride
 
@@ -234,7 +234,7 @@ def multiply(
     """sums[r] (+)= source[offsets[r] + u run_stride + s] panel[u, s], over all runs u and steps s.
 
     There are up to `ROWS` rows. The panel's rows are `panel_stride` elements apart, and those of `sums` are dense.
-    Meanwhile the tile prefetches from `ahead` on, `ahead_stride` bytes for every two lines of the panel that it reads.
+    Meanwhile the tile prefetches from `ahead` on, `ahead_stride` bytes for every line of the panel that it reads.
     A tile with groups takes each as a run, with a dense row of `scales` and of `zeros` for it.
     """
     layout = (steps, runs, run_stride, panel, panel_stride)
@@ -243,5 +243,5 @@ def multiply(
 
 def prefetch_stride(row_bytes: int, passes: Operand) -> Operand:
     """With which so many passes over one stretch of a panel fetch the whole next stretch."""
-    per_prefetch = row_bytes // max(row_bytes // CACHE_LINE // 2, 1)
+    per_prefetch = row_bytes // max(row_bytes // CACHE_LINE, 1)
     return (per_prefetch + passes - 1) // passes

@@ -149,8 +149,8 @@ def _winograd_side(b: Builder, weight: View, output: View, groups: int, operand:
     if not weights.is_weight(weight):
         return None
     batch, height, width, outputs = map(evaluate, output.sizes)
-    inputs, width = weight.sizes[1], weights.panel_vectors(b.machine, outputs) * b.machine.lanes
-    if groups > 1 and outputs // groups % width:  # a panel would straddle two groups
+    inputs, panel_width = weight.sizes[1], weights.panel_vectors(b.machine, outputs) * b.machine.lanes
+    if groups > 1 and outputs // groups % panel_width:  # a panel would straddle two groups
         return None
 
     def cost(side: int | None) -> float:

@@ -1,11 +1,25 @@
-"""What oneDNN's kernels can do to their own result: apply an activation, or combine it with another tensor."""
+"""oneDNN's ops, and what each can do to its own result: apply an activation, or combine it with another tensor."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from frostfold.graph.nodes import arguments, aten, op_name, packet
-from frostfold.runtime.onednn.kernels import PLAIN, Activation, mkldnn
+
+mkldnn: Any = torch.ops.mkldnn
+
+
+class Activation(NamedTuple):
+    """The last three arguments of a kernel."""
+
+    name: str | None
+    #: An empty list cannot be saved, so `[None]` stands for it.
+    scalars: list[float | None]
+    algorithm: str | None
+
+
+PLAIN = Activation("none", [None], "")
 
 
 def _available(*names: str) -> tuple[Any, ...]:

@@ -1,1 +1,0 @@
-"""Layers that run on oneDNN's kernels, with weights packed for this processor."""

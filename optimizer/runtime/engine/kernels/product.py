@@ -84,13 +84,9 @@ class Product(Kernel):
     @property
     def streamed_panels(self) -> View | None:
         """The start of each panel, if they come from memory while the product runs."""
-        if self.is_resident or not isinstance(self.panels.buffer, Constant):
+        if self.is_resident or not (isinstance(self.panels.buffer, Constant) and self.panels.is_contiguous()):
             return None
-        return (
-            self.panels.restrided([math.prod(self.panels.sizes[:-2])], self.panels.strides[-3:-2])
-            if self.panels.is_contiguous()
-            else None
-        )
+        return self.panels.restrided([math.prod(self.panels.sizes[:-2])], [math.prod(self.panels.sizes[-2:])])
 
     def simplified(self) -> Self:
         merged, _ = merging([self.source, *self.epilogue_views], self._batch_rank, self.output.rank - 1)

@@ -1,6 +1,7 @@
 """Times `frostfold.load` and one call in new processes, with an empty cache and with a warm one."""
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+import frostfold
 from benchmarks.contestants import Entry
 
 _WARM_RUNS = 5
@@ -23,7 +25,9 @@ inputs = torch.load(sys.argv[2])
 ready = time.perf_counter()
 import frostfold
 frostfold.load(sys.argv[1])(**inputs)
-print(json.dumps([imported - start, time.perf_counter() - ready]))
+seconds = [imported - start, time.perf_counter() - ready]
+assert not {"torch._dynamo", "torch._inductor"} & sys.modules.keys(), "Loading imported dynamo or Inductor."
+print(json.dumps(seconds))
 """
 
 
@@ -39,6 +43,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(Path(frostfold.__file__).parent, quiet=1)  # as pip does for an installed package
 
     print("| Model | Empty cache, s | Warm cache, s | Warm, as a share of `import torch` |\n|---|--:|--:|--:|")
     for model in arguments.models:

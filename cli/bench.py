@@ -15,17 +15,19 @@ from frostfold_cli.views.profile import breakdown
 
 
 def bench(
-    models: Annotated[list[Path], Argument(metavar="A.pt2 [B.pt2 ...]", show_default=False)],
+    models: Annotated[
+        list[Path], Argument(metavar="MODEL", help="Each is compared with the first.", show_default=False)
+    ],
     inputs: flags.Inputs = None,
     engine: Annotated[str, Option(metavar="auto|torch", help="torch runs torch's own ops, one by one.")] = "auto",
-    seconds: Annotated[float, Option(min=0, help="How long to time each program.")] = 3.0,
-    threads: Annotated[int | None, Option(min=1, help="[default: torch's own]")] = None,
+    seconds: Annotated[float, Option(metavar="S", min=0, help="How long to time each program.")] = 3.0,
+    threads: Annotated[int | None, Option(metavar="N", min=1, help="Torch's own number, if not given.")] = None,
     min_speedup: Annotated[
         float | None,
-        Option(metavar="X", help="Exit 1 unless B, loaded, is X times as fast as A in stock torch."),
+        Option(metavar="X", help="Exit 1 unless the second is X times as fast as the first in stock torch."),
     ] = None,
     per_op: Annotated[bool, Option("--per-op", help="Also show where the time goes.")] = False,
-    everything: Annotated[bool, Option("--all", help="With --per-op, list each kernel by itself.")] = False,
+    everything: Annotated[bool, Option("--all", help="With --per-op, list every kernel and op.")] = False,
     imports: flags.Imports = None,
     trust_pickle: flags.TrustPickle = False,
     as_json: flags.Json = False,

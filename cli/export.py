@@ -25,7 +25,7 @@ def export(
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
 ) -> None:
-    """Export a transformers model, or a module of your own, ready to optimize.
+    """Export a transformers model, or a module of your own.
 
     \b
     Examples:

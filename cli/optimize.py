@@ -23,7 +23,7 @@ def optimize(
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
-    """Fold and rewrite a model's programs, verify them, write them and time them.
+    """Optimize a model, verify the result, and time it.
 
     \b
     Examples:

@@ -43,13 +43,14 @@ def present(reports: dict[str, frostfold.Report], report_paths: list[Path], as_j
         for name, report in reports.items():
             warn([f"{name}: {warning}" if len(reports) > 1 else warning for warning in report.warnings])
     elif len(reports) == 1:
-        show_each(reports, lambda report: (results.gain(report), *_sections(report, report_paths)), as_json)
+        show_each(reports, lambda report: _sections(report, report_paths), as_json, header=[results.gains(reports)])
     else:
         files = {Path(file): None for report in reports.values() for file in report.files}
         pages = (path for paths in report_files(report_paths, reports).values() for path in paths)
-        gains = [results.gain(report, name) for name, report in reports.items()]
         footer = [Group(*results.written([*files, *pages]))]
-        show_each(reports, lambda report: _sections(replace(report, files={}), []), as_json, footer, gains)
+        show_each(
+            reports, lambda report: _sections(replace(report, files={}), []), as_json, footer, [results.gains(reports)]
+        )
 
 
 def _sections(report: frostfold.Report, report_paths: list[Path]) -> Sections:

@@ -5,22 +5,24 @@ from collections.abc import Sequence
 
 from rich.console import Group
 from rich.table import Table
+from rich.text import Text
 
 from frostfold import StepTiming, Timing
-from frostfold_cli.terminal import indented, plain, table, tail
+from frostfold_cli.terminal import indented, left_out, plain, table, tail
 
-_MODULE_WIDTH = 28
+_MODULE_WIDTH, _OP_WIDTH = 28, 22
+_MOST_OPS = 12
 
 
 def breakdown(timing: Timing, everything: bool) -> Group:
     native = [step for step in timing.steps if step.limit]
     others = [step for step in timing.steps if not step.limit]
     total = sum(step.milliseconds for step in timing.steps) or 1.0
-    tables = []
+    tables: list[Table | Group] = []
     if native:
         tables.append(_each_kernel(native) if everything else _kernels(native, total))
     if others:
-        tables.append(_left_to_torch(others, total))
+        tables.append(_others(others, total, bool(native), everything))
     return Group(plain(timing.name, "bold"), *map(indented, tables))
 
 
@@ -48,7 +50,7 @@ def _limit_cell(group: Sequence[StepTiming]) -> str:
 def _kernels(steps: Sequence[StepTiming], total: float) -> Table:
     grid = table("Kernel", "For", ">Calls", ">ms", ">Time", "Machine's limit")
     for group in _alike(steps):
-        grid.add_row(group[0].kernel, plain(group[0].op), *_time_cells(group, total), _limit_cell(group))
+        grid.add_row(group[0].kernel, _op(group), *_time_cells(group, total), _limit_cell(group))
     return grid
 
 
@@ -60,10 +62,19 @@ def _each_kernel(steps: Sequence[StepTiming]) -> Table:
     return grid
 
 
-def _left_to_torch(steps: Sequence[StepTiming], total: float) -> Table:
-    grid = table("Left to torch", ">Calls", ">ms", ">Time", "Why")
-    for group in _alike(steps):
-        first = group[0]
-        why = first.reason or "" if first.kernel == "torch" else f"{first.kernel} runs it"
-        grid.add_row(plain(first.op), *_time_cells(group, total), plain(why))
-    return grid
+def _others(steps: Sequence[StepTiming], total: float, beside_kernels: bool, everything: bool) -> Group:
+    """The ops that torch or another provider runs."""
+    groups = _alike(steps)
+    shown = groups if everything else groups[:_MOST_OPS]
+    reasons = [group[0].reason or "" if group[0].kernel == "torch" else f"{group[0].kernel} runs it" for group in shown]
+    title = "Not on the engine" if beside_kernels else "Op"
+    grid = table(title, ">Calls", ">ms", ">Time", "Why" if any(reasons) else "")
+    for group, why in zip(shown, reasons, strict=True):
+        grid.add_row(_op(group), *_time_cells(group, total), plain(why))
+    return Group(grid, *left_out(len(groups) - len(shown), "op"))
+
+
+def _op(group: Sequence[StepTiming]) -> Text:
+    name = plain(group[0].op)
+    name.truncate(_OP_WIDTH, overflow="ellipsis")
+    return name

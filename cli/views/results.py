@@ -1,6 +1,6 @@
 """What `optimize` and `verify` print."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rich import box
@@ -24,12 +24,16 @@ def _rows_shown(count: int) -> int:
     return count if count == _MOST_ROWS + 1 else _MOST_ROWS
 
 
-def gain(report: Report, program: str = "") -> Group | None:
-    if (found := speed.gain(report)) is None:
-        return None
-    headline = (found.headline, "bold green" if found.is_gain else "bold yellow")
-    first = Text.assemble(plain(f"{program}: " if program else "", "bold"), headline, plain(found.rest))
-    return Group(first, *(plain(line, "dim") for line in (found.details, found.next_step) if line))
+def gains(reports: Mapping[str, Report]) -> Group | None:
+    """Notes that several programs share stand once."""
+    found = {name: gain for name, report in reports.items() if (gain := speed.gain(report))}
+    lines = []
+    for name, gain in found.items():
+        headline = (gain.headline, "bold green" if gain.is_gain else "bold yellow")
+        lines.append(Text.assemble(plain(f"{name}: " if len(reports) > 1 else "", "bold"), headline, plain(gain.rest)))
+        lines += [plain(gain.details, "dim")] if gain.details else []
+    notes = dict.fromkeys(note for gain in found.values() for note in gain.notes)
+    return Group(*lines, *map(plain, notes)) if found else None
 
 
 def totals(before: Summary, after: Summary) -> Table:

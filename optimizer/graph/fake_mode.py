@@ -11,9 +11,9 @@ _SETTING_UP = threading.RLock()
 
 
 class DeferredFakeMode(FakeTensorMode):
-    """Sets itself up when an op first runs under it, or its `shape_env` is asked for.
+    """Sets itself up when an op first runs under it.
 
-    Reading the sizes, strides, dtype or `device` of its tensors does neither.
+    Reading its `shape_env`, or the sizes, strides, dtype or `device` of its tensors, does not.
     """
 
     # All that a new `FakeTensor` asks its mode, at torch's defaults.
@@ -28,12 +28,13 @@ class DeferredFakeMode(FakeTensorMode):
     def __getattr__(self, name: str) -> Any:
         """Python calls this for any attribute that `FakeTensorMode.__init__` has yet to set."""
         with _SETTING_UP:
-            if not self._is_set_up:
-                from torch.fx.experimental.symbolic_shapes import ShapeEnv
+            if "shape_env" not in vars(self):
+                from frostfold.graph.shape_env import new_shape_env  # this imports sympy
 
+                self.shape_env = new_shape_env()
+            if name != "shape_env" and not self._is_set_up:
                 self._is_set_up = True
-                shape_env = ShapeEnv(assume_static_by_default=True)
-                super().__init__(allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=shape_env)
+                super().__init__(allow_fallback_kernels=False, allow_non_fake_inputs=True, shape_env=self.shape_env)
         return object.__getattribute__(self, name)
 
 

@@ -1,7 +1,6 @@
 """The next thing to try for more speed, given what was asked for and what was measured."""
 
 from frostfold.report.records import Report, Speed
-from frostfold.report.speed import BUSY
 
 # Below this, most of a call's time goes to checking its inputs and starting its kernels.
 _SHORTEST_USEFUL_MS = 0.1
@@ -22,8 +21,6 @@ _FURTHER = {
 def next_step(report: Report, speed: Speed) -> str:
     """Empty if nothing is left to try."""
     precision = report.options.get("precision")
-    if speed.was_busy:
-        return f"{BUSY} Next, time it again."
     if report.options["exact"]:
         return "Next, drop --exact, which keeps the program on torch's own ops."
     if not speed.is_gain and speed.original_ms < _SHORTEST_USEFUL_MS:
@@ -34,7 +31,7 @@ def next_step(report: Report, speed: Speed) -> str:
         return "" if speed.is_gain else "Next, see where the time goes with frostfold bench --per-op."
     if precision:
         return _FURTHER.get(precision, "")
-    # Each row costs two operations for each weight of four bytes.
-    if 2 * report.after.flops < _FEW_ROWS * report.after.weight_bytes:
-        return "Next, try --precision int8-weights: reading the weights takes the time."
-    return "Next, try --precision int16, which needs no inputs and is as exact as fp16."
+    # Each row costs two operations for each weight of four bytes. A program with state mostly takes one step a call.
+    if report.after.mutated or 2 * report.after.flops < _FEW_ROWS * report.after.weight_bytes:
+        return "Next, try --precision int8-weights, which is for few rows, as in decoding."
+    return "Next, try --precision int16, which needs no inputs and has fp16's error."

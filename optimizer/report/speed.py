@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from frostfold.report.digest import counted
 from frostfold.report.records import TIMING_NOISE, Report, Speed
 
-_MOST_INPUTS = 2
 BUSY = "The machine was busy, so these timings may be far off."
 
 
@@ -17,7 +16,8 @@ class Gain:
     is_gain: bool = False
     #: How the result does in stock torch, and what was timed.
     details: str = ""
-    next_step: str = ""
+    #: A caution about the timings, and the next thing to try.
+    notes: tuple[str, ...] = ()
 
 
 def gain(report: Report) -> Gain | None:
@@ -28,11 +28,13 @@ def gain(report: Report) -> Gain | None:
     times = f"{milliseconds(speed.original_ms)} → {milliseconds(speed.loaded_ms)} with frostfold.load"
     stock = f"In stock torch: {milliseconds(speed.stock_ms)} ({ratio(speed.stock_speedup)})."
     details = f"{stock} {_conditions(speed)}"
-    return Gain(_headline(speed), f" on {speed.processor}: {times}", speed.is_gain, details, speed.next_step)
+    notes = tuple(note for note in (BUSY if speed.was_busy else "", speed.next_step) if note)
+    return Gain(_headline(speed), f" on {speed.processor}: {times}", speed.is_gain, details, notes)
 
 
 def milliseconds(value: float) -> str:
-    return f"{value:,.0f} ms" if value >= 100 else f"{value:#.3g} ms" if value >= 1 else f"{value:.3f} ms"
+    decimals = 0 if value >= 100 or not value else 1 if value >= 10 else 2 if value >= 1 else 3
+    return f"{value:,.{decimals}f} ms"
 
 
 def ratio(speedup: float) -> str:
@@ -46,8 +48,6 @@ def _headline(speed: Speed) -> str:
 
 
 def _conditions(speed: Speed) -> str:
-    """Inputs of one shape, such as ids and their mask, are named once."""
-    first_of_shape = {str(shape): name for name, shape in reversed(speed.inputs.items())}
-    inputs = [f"{name}{shape}" for name, shape in speed.inputs.items() if first_of_shape[str(shape)] == name]
-    shown = ", ".join(inputs[:_MOST_INPUTS] + (["…"] if inputs[_MOST_INPUTS:] else [])) or "the example"
+    """The first input stands for the size of the call."""
+    shown = next((f"{name}{shape}" for name, shape in speed.inputs.items()), "the example")
     return f"Timed on {shown}" + (f", {counted(speed.threads, 'thread')}." if speed.threads else ".")

@@ -118,6 +118,6 @@ def test_the_gate_holds_the_loaded_program_against_stock_torch(path):
 def test_what_is_said_of_a_timing(path, options, measured, flops, headline, advice):
     speed = replace(frostfold.Speed(2.0, 1.0, 10.0, 10.0, 5.0, "Z80", 2, {}, {}, 0.0, False), **measured)
     report = frostfold.preview(path)
-    report = replace(report, options=report.options | options, after=replace(report.after, flops=flops), speed=speed)
-    assert frostfold.speed.gain(report).headline == headline
-    assert advice in next_step(report, speed)
+    report = replace(report, options=report.options | options, after=replace(report.after, flops=flops))
+    said = frostfold.speed.gain(replace(report, speed=replace(speed, next_step=next_step(report, speed))))
+    assert (said.headline, advice in said.notes[0]) == (headline, True)

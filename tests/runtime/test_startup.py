@@ -134,16 +134,18 @@ def test_a_registered_backend_keeps_its_groups_between_native_regions(tmp_path, 
     assert (len(calls), len(launches)) == (1, 2)
 
 
-def test_a_static_program_starts_without_dynamo_inductor_or_a_writable_cache(tmp_path):
+def test_a_program_starts_without_dynamo_inductor_or_a_writable_cache(tmp_path):
     script = """
 import sys, torch, frostfold
 from frostfold.runtime.engine.calls import NativeRegion
 module = frostfold.load(sys.argv[1])
 NativeRegion.in_torch = None
+assert frostfold.load(sys.argv[2])(torch.ones(7, 16)).shape == (7, 16)
 assert module(torch.ones(4, 16)).shape == (4, 16)
 assert any(isinstance(value, NativeRegion) for value in module._executable.values.values())
 assert not {"torch._dynamo", "torch._inductor"} & sys.modules.keys()
 """
     path = save(tmp_path, perceptron(), randn(4, 16))
+    dynamic = save(tmp_path, perceptron(), randn(4, 16), name="dynamic", dynamic=[{0: torch.export.Dim("rows")}])
     environment = os.environ | {"FROSTFOLD_CACHE": str(path / "below a file")}
-    subprocess.run([sys.executable, "-c", script, path], check=True, env=environment)
+    subprocess.run([sys.executable, "-c", script, path, dynamic], check=True, env=environment)

@@ -52,7 +52,10 @@ ATEN = OpTable(
             "broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d sum_to_size cartesian_prod to_dense lift "
             "data dequantize conj_physical flatten_dense_tensors unflatten_dense_tensors"
         ),
-        Trait.FRESH: f"linear matmul conv1d conv2d conv3d {_NORMS} softmax scaled_dot_product_attention",
+        Trait.FRESH: (
+            f"linear matmul conv1d conv2d conv3d {_NORMS} softmax scaled_dot_product_attention "
+            "__and__ __or__ __xor__ where sym_size"
+        ),
         Trait.SPARSE: _SPARSE_CONSTRUCTORS,
         Trait.CAST: "to _to_copy type_as",
         Trait.WRITES_NOTHING: "detach_ requires_grad_",

@@ -1,4 +1,4 @@
-"""Writes one small file of each stored format: `python -m tests.stored_files FOLDER`.
+"""Writes one small file of each kind: `python -m tests.stored_files FOLDER`. Those in `integers/` need format 2.
 
 `tests/files/released/` holds archives of such folders, which later releases must open. So the model must not change.
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import torch.ao.quantization.fx._decomposed
 from safetensors.torch import save_file
 from torch import nn
 from torch.export import Dim
@@ -26,6 +27,8 @@ VARIANTS = {
     "bf16": {"precision": "bf16", "max_error": 0.05},
     "int8": {"precision": "int8", "max_error": 0.05},
 }
+#: The precisions of `wide_network`, each with its budget.
+INTEGERS = {"int16": 0.001, "int8": 0.05, "int8-weights": 0.05, "int4-weights": 0.3}
 
 
 def waves(*sizes, phase=0.0):
@@ -45,6 +48,29 @@ def network():
     return model
 
 
+def wide_network():
+    """Wide enough for groups and for a rotation."""
+    model = Model(lambda m, ids: m.head(m.table(ids)), table=nn.Embedding(8, 64), head=nn.Linear(64, 16))
+    for phase, tensor in enumerate(model.state_dict().values()):
+        tensor.copy_(waves(*tensor.shape, phase=phase).mul(9).sin())
+    return model
+
+
+def self_rounding_network():
+    """As PT2E leaves it."""
+
+    def forward(m, ids):
+        ops, grid = torch.ops.quantized_decomposed, (0.05, 3, 0, 255, torch.uint8)
+        x = ops.dequantize_per_tensor(ops.quantize_per_tensor(m.table(ids), *grid), *grid)
+        return nn.functional.linear(x, ops.dequantize_per_tensor(m.whole, 0.01, 0, -128, 127, torch.int8))
+
+    return Model(forward, table=wide_network().table, whole=(waves(16, 64) * 127).to(torch.int8))
+
+
+def words():
+    return torch.tensor([[1, 7, 4]])
+
+
 def image(batch=2, phase=0.0):
     return waves(batch, 2, 5, 5, phase=phase)
 
@@ -53,12 +79,26 @@ def onednn_wins(tuner, key, set_up):
     return {name: 10.0 if "oneDNN" in name else 100.0 for name in set_up()}
 
 
-def write(folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    program, source = export(network(), image(), dynamic=[{0: Dim("batch", max=16)}]), folder / "export.pt2"
+def saved(program, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
-    torch.export.save(program, source)
+    torch.export.save(program, path)
+    return path
+
+
+def write_integers(folder):
+    source = saved(export(wide_network(), words()), folder / "export.pt2")
+    inputs = [((words() + shift) % 8,) for shift in range(8)]
+    for name, budget in INTEGERS.items():
+        options = {"precision": name, "max_error": budget, "inputs": inputs if name == "int8" else None}
+        frostfold.optimize(source, folder / f"{name}.pt2", weights="embedded", **options)
+    source = saved(export(self_rounding_network(), words()), folder / "pt2e-export.pt2")
+    frostfold.optimize(source, folder / "pt2e.pt2", weights="embedded")
+
+
+def write(folder):
+    source = saved(export(network(), image(), dynamic=[{0: Dim("batch", max=16)}]), folder / "export.pt2")
     frostfold.split(source, folder / "halves")
     with tempfile.TemporaryDirectory() as inputs, patch.object(Tuner, "measure", onednn_wins):
         for phase in range(4):
@@ -69,3 +109,4 @@ def write(folder):
 
 if __name__ == "__main__":
     write(Path(sys.argv[1]))
+    write_integers(Path(sys.argv[1], "integers"))

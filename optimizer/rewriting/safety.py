@@ -11,7 +11,7 @@ from frostfold.analysis.steps import step_after
 from frostfold.folding.partition import free_base, is_free_view
 from frostfold.graph import marks
 from frostfold.graph.fakes import argument_key
-from frostfold.graph.nodes import ancestors, byte_size, dtype, fake, is_tensor, results, shape
+from frostfold.graph.nodes import ancestors, aten, byte_size, dtype, fake, is_tensor, results, shape
 from frostfold.report.advice import NO_CURE, NOT_RETURNED
 from frostfold.rewriting.rule import Refusal
 from frostfold.rewriting.snapshots import kind_of
@@ -88,7 +88,9 @@ def growth(
         views = ancestors(
             [base], lambda node: [user for user in node.users if user in constants and is_free_view(user)]
         )
-        return any(user not in constants and user not in gone for view in views for user in view.users)
+        # A layer on a constant input needs its weight too, unless its result has room to be stored.
+        readers = (user for view in views for user in view.users if user not in gone)
+        return any(user not in constants or (user.target is aten.linear.default and user.users) for user in readers)
 
     def saving(base: Node) -> int:
         if marks.MUST_STORE.is_on(base):

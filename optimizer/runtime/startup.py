@@ -17,6 +17,7 @@ from frostfold.runtime.cuda_graph import CudaGraphs
 from frostfold.runtime.executable import Adopt, Executable
 from frostfold.runtime.groups import Groups
 from frostfold.runtime.openmp import torchs_openmp
+from frostfold.runtime.precomputed import Precomputed
 from frostfold.runtime.provider import Provider, registered_providers
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def start(
     is_free = engine == "auto" and not program.provenance.is_exact
 
     def providers() -> list[Provider]:
-        return [Groups(), *registered_providers(), CudaGraphs(), Amx()] if is_free else [Groups()]
+        return [Groups(), *registered_providers(), Precomputed(), CudaGraphs(), Amx()] if is_free else [Groups()]
 
     if is_free and program.device == "cpu" and (native := _engine(pool)):
         copy = program.copy()

@@ -63,6 +63,14 @@ def test_grouped_siblings_stay_apart():
     assert optimized(Model(lambda m, x: m.a(x) * m.b(x), a=conv(groups=2), b=conv(groups=2)), cube()).rewrites == []
 
 
+def test_siblings_stay_apart_if_a_constant_layer_that_is_too_large_to_fold_shares_their_weights():
+    def body(m, x):
+        return m.a(x) @ m.b(m.table).T + m.b(x) @ m.a(m.table).T
+
+    model = Model(body, a=nn.Linear(8, 32), b=nn.Linear(8, 32), table=randn(64, 8))
+    assert "cat" not in ops(optimized(model, randn(3, 8), max_growth=0))
+
+
 def test_returned_siblings_stay_apart():
     report = optimized(Model(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(8, 4), b=nn.Linear(8, 4)), randn(3, 8))
     assert "tensor of its own" in refusals(report, "merge-siblings")

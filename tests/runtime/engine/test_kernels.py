@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+from frostfold.runtime.engine.kernels.transposition import Transposition
 from frostfold.runtime.engine.lowering import convolutions
 from frostfold.runtime.engine.native.machine import this_machine
 from tests.runtime.engine.harness import OnEngine
@@ -152,6 +153,45 @@ def test_convolutions_at_dynamic_sizes(chance):
     engine = agrees(chance, model, randn(2, 3, 24, 32), kernel="depthwise", dynamic=dynamic)
     for _ in range(3):
         engine.check(randn(size(chance, 3), 3, 12 + size(chance, 30), 12 + size(chance, 30)))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers(chance, kind):
+    options = {name: chance.random() < 0.6 for name in ("bias", "batch_first", "bidirectional")}
+    options |= {"nonlinearity": chance.choice(["tanh", "relu"])} if kind is nn.RNN else {}
+    layer = kind(size(chance, 20), size(chance, 150), chance.randint(1, 2), **options)
+    x = randn(size(chance, 9), size(chance, 9), layer.input_size)
+    states = randn(layer.num_layers * (1 + layer.bidirectional), x.shape[not layer.batch_first], layer.hidden_size)
+    model = Model(lambda m, x, h: m.layer(x, (h, h * 2) if kind is nn.LSTM else h), layer=layer)
+    assert not agrees(chance, model, x, states, kernel="recurrence").left
+
+
+def test_transposing(chance):
+    x = randn(size(chance, 3), 8 + size(chance), 2, 8 + size(chance)).to(some_float(chance))
+    model = Model(lambda m, x, y: (x * y).permute(0, 3, 2, 1).contiguous().relu())
+    dynamic = chance.choice([None, [{1: Dim.AUTO}, None]])
+    engine = agrees(chance, model, x, randn(x.shape[3]).to(x.dtype), kernel="elementwise", dynamic=dynamic)
+    assert [type(step.kernel) for step in engine.regions[0].lowered.schedule.steps] == [Transposition]
+
+
+def test_gathering_and_patches(chance):
+    side, dim = chance.randint(1, 3), chance.randint(0, 3)
+    x = randn(2, size(chance, 20), side * chance.randint(3, 6), side * 4)
+    index = torch.randint(x.shape[dim], (2, 1, 3, 4))
+
+    def body(m, x, index):
+        joined = F.fold(F.unfold(x, side, stride=side).tanh() * 2, x.shape[2:], side, stride=side)
+        return x.gather(dim, index), joined, F.unfold(x, (2, 1), dilation=2, stride=(1, 3))
+
+    assert not agrees(chance, Model(body), x, index, kernel="elementwise").left
+
+
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_a_scaled_product_with_an_addend(chance, beta):
+    left, right, addend = randn(3, size(chance), 20), randn(3, 20, 9), randn(1, 9)
+    addend[0, 0] = math.nan
+    model = Model(lambda m, c, a, b: (c.baddbmm(a, b, beta=beta, alpha=3), c.addmm(a[0], b[0], beta=beta)))
+    agrees(chance, model, addend, left, right, kernel="product")
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "flags", "added", "one query"])

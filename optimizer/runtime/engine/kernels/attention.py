@@ -12,6 +12,7 @@ from frostfold.runtime.engine.kernels.functions import exp_of_negative
 from frostfold.runtime.engine.kernels.kernel import Kernel
 from frostfold.runtime.engine.kernels.single_query import SingleQuery
 from frostfold.runtime.engine.kernels.tile import ROWS, Tile, most_vectors
+from frostfold.runtime.engine.kernels.transposition import transpose
 from frostfold.runtime.engine.native.language import (
     INT32,
     Lanes,
@@ -31,7 +32,6 @@ from frostfold.runtime.engine.native.language import (
     on_stack,
     runs,
     select,
-    shuffle,
     smaller,
     unravel,
     vectors,
@@ -161,7 +161,7 @@ class _Block:
                     query = self._first_query + smaller(column + lane, self._present - 1)
                     row = kernel.queries.at(*self._head, query, feature).load(present)
                     (square + lane * count).store(row, self._lanes)
-                _transpose(square, self._lanes)
+                transpose(square, self._lanes)
                 for row in loop(0, smaller(depth - feature, count)):
                     place = self._queries + (feature + row) * self._width + column
                     place.store((square + row * count).load(self._lanes), self._lanes)
@@ -228,20 +228,9 @@ class _Block:
                     result = place.load(lanes) * factor
                     poison.value = fma(result, 0.0, poison.value)  # a NaN once any result is not finite
                     (square + row * lanes.count).store(result, lanes)
-                _transpose(square, lanes)
+                transpose(square, lanes)
                 for lane in loop(0, smaller(self._present - column, lanes.count)):
                     index = [*self._head, self._first_query + column + lane, feature]
                     self._kernel.finish(team, index, present, (square + lane * lanes.count).load(lanes))
         with when(across_lanes(poison.value, Value.__add__).is_nan()):
             team.give_up()
-
-
-def _transpose(square: Pointer, lanes: Lanes) -> None:
-    """In place. Each round interleaves the upper half of the rows with the lower."""
-    count, half = lanes.count, lanes.count // 2
-    rows = [(square + row * count).load(lanes) for row in range(count)]
-    zips = [[start + lane // 2 + lane % 2 * count for lane in range(count)] for start in (0, half)]
-    for _ in range(count.bit_length() - 1):
-        rows = [shuffle(rows[row], rows[row + half], order) for row in range(half) for order in zips]
-    for position, row in enumerate(rows):
-        (square + position * count).store(row, lanes)

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
 
 from frostfold.runtime.engine.kernels.kernel import Kernel
+from frostfold.runtime.engine.kernels.transposition import Transposition
 from frostfold.runtime.engine.native.language import Operand, ceil_div, loop, machine, smaller, unravel, vectors
 from frostfold.runtime.engine.native.threads import Team
-from frostfold.runtime.engine.plan.expressions import Lookup, leaves
+from frostfold.runtime.engine.plan.expressions import Lookup, leaves, views_in
 from frostfold.runtime.engine.plan.sizes import evaluate
 from frostfold.runtime.engine.plan.views import merging
 
@@ -15,6 +15,8 @@ from frostfold.runtime.engine.plan.views import merging
 _PIECE = 2048
 # Rows this short fill too little of a vector, which then runs along the next dimension.
 _SHORT_ROW = 4
+# With fewer rows or columns, transposing whole squares would cost more than moving the elements one by one.
+_SMALLEST_SQUARE = 8
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Elementwise(Kernel):
 
     label = "elementwise"
 
-    def simplified(self) -> Self:
+    def simplified(self) -> Kernel:
         order = self.output.memory_order
         kernel = self.with_epilogue_views(lambda view: view.permute(order))
         merged, rank = merging(kernel.epilogue_views, 0, len(order))
@@ -31,7 +33,23 @@ class Elementwise(Kernel):
         sizes = list(map(evaluate, kernel.output.sizes))
         if rank > 1 and sizes[-1] <= _SHORT_ROW < sizes[-2]:
             return kernel.with_epilogue_views(lambda view: view.move(-1, -2))
-        return kernel
+        across = kernel._dimension_of_operands()
+        if across is None:
+            return kernel
+        kernel = kernel.with_epilogue_views(lambda view: view.move(across, -2))
+        return Transposition(kernel.output, kernel.epilogue)
+
+    def _dimension_of_operands(self) -> int | None:
+        """The one that all operands are dense along, if that is not the output's."""
+        views, sizes = views_in(self.epilogue), list(map(evaluate, self.output.sizes))
+
+        def is_dense(dim: int) -> bool:
+            return all(view.strides[dim] in (0, 1) for view in views)
+
+        has_lookup = any(isinstance(leaf, Lookup) for leaf in leaves(self.epilogue))
+        if has_lookup or is_dense(-1) or self.output.strides[-1] != 1 or sizes[-1] < _SMALLEST_SQUARE:
+            return None
+        return next((dim for dim, size in enumerate(sizes[:-1]) if size >= _SMALLEST_SQUARE and is_dense(dim)), None)
 
     def emit(self, team: Team) -> None:
         *outer, length = self.output.sizes

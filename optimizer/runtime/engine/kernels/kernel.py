@@ -54,7 +54,7 @@ class Kernel:
     def emit(self, team: Team) -> None:
         raise NotImplementedError
 
-    def simplified(self) -> Self:
+    def simplified(self) -> Kernel:
         """The same work in as few loops as possible. Nothing is fused into the result."""
         return self
 
@@ -83,7 +83,7 @@ class Kernel:
     def finish(self, team: Team, index: Sequence[Operand], lanes: Lanes, *computed: Value, dim: int = -1) -> None:
         """Applies the epilogue to a vector that starts at `index` and runs along `dim`, and stores it."""
         value = evaluate(self.epilogue, team, index, lanes, computed, dim)
-        self.output.at(*index).store(_narrowed(value, self.output.dtype), lanes, _lane_stride(self.output, lanes, dim))
+        self.output.at(*index).store(narrowed(value, self.output.dtype), lanes, _lane_stride(self.output, lanes, dim))
 
 
 def evaluate(
@@ -142,7 +142,7 @@ def widened(stored: Value, dtype: torch.dtype) -> Value:
     return stored if dtype == torch.float32 else stored.cast(conversions.get(dtype, "sitofp"), FLOAT)
 
 
-def _narrowed(value: Value, dtype: torch.dtype) -> Value:
+def narrowed(value: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.bfloat16:
         return to_bf16(value)
     if dtype == torch.bool:

@@ -113,10 +113,17 @@ def _in_groups(b: Builder, x: View, weight: Encoded, bias: View | None, output: 
     return b.add(GroupedProduct(output, epilogue, source, panels, tile, groups, scales, zeros))
 
 
-@lowers("addmm")
-def addmm(b: Builder, bias: View, x: View, matrix: View, beta: Any, alpha: Any) -> View:
-    b.require(beta == 1 and alpha == 1, "it scales its terms")
-    return linear(b, x, matrix.move(0, 1), bias)
+@lowers("addmm baddbmm")
+def add_to_product(b: Builder, addend: View, left: View, right: View, beta: Any, alpha: Any) -> View:
+    if beta == alpha == 1 and right.rank == 2:
+        return linear(b, left, right.move(0, 1), addend)
+    b.require_floats(addend)
+    are_numbers = isinstance(beta, int | float) and isinstance(alpha, int | float)
+    b.require(b.dtype == torch.float32 and are_numbers and alpha != 0, "it scales its terms")
+    scaled = apply("mul", matmul(b, left, right), alpha)
+    b.broadcast(addend, b.sizes)
+    # Torch does not read an addend that counts for nothing, so its NaNs do not show.
+    return b.compute(apply("fma", addend, beta, scaled) if beta else scaled, b.sizes, b.dtype)
 
 
 @lowers("matmul mm bmm")

@@ -130,10 +130,13 @@ class Constants:
 def _readies_decoding(node: Node) -> bool:
     """Whether it cuts stored integers into groups, or widens their scales. The engine looks for both as they are."""
 
+    def takes_integers(user: Node) -> bool:
+        is_arithmetic = user.target in (aten.mul.Tensor, aten.sub.Tensor) and is_tensor(user.args[0])
+        return is_arithmetic and dtype(operand(user)) in (torch.int8, torch.int16)
+
     def decodes(user: Node) -> bool:
-        if user.target not in (aten.mul.Tensor, aten.sub.Tensor) or not is_tensor(levels := user.args[0]):
-            return False
-        return dtype(operand(user)) in (torch.int8, torch.int16) or (levels is not node and decodes(operand(user)))
+        """The integers may first have had their zeros subtracted."""
+        return takes_integers(user) or (user.target is aten.mul.Tensor and takes_integers(user.all_input_nodes[0]))
 
     if node.target is aten._to_copy.default:
         is_step = dtype(node) == torch.float32 and dtype(operand(node)) in (torch.bfloat16, torch.float16)

@@ -21,11 +21,20 @@ from frostfold.graph.nodes import arguments
 from frostfold.graph.program import Program
 from frostfold.graph.random_state import seeded
 from frostfold.graph.scratch import Scratch
-from frostfold.graph.tensors import clone_together
+from frostfold.graph.tensors import clone_together, is_plain
 from frostfold.runtime.codegen import compile_graph
 
 #: Takes a layer's input, and gives its result, or None to let the layer run as usual.
 StandIn = Callable[[Tensor], Tensor | None]
+
+
+@torch.inference_mode(False)
+def for_autograd(tensor: Tensor) -> Tensor:
+    """The same memory, as a constant that the way back may read, even if it was made in inference mode."""
+    if not tensor.is_inference() or not is_plain(tensor):
+        return tensor.detach()
+    place = (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage(), *place)
 
 
 class InstrumentedProgram:
@@ -38,7 +47,7 @@ class InstrumentedProgram:
         division = split(twin, Constants(twin, effects), sys.maxsize)
         values = fold(twin, effects, division, Evaluator(twin.tensors, cpu)).values()
         folded = {node: scratch.hold(value) for node, value in values}
-        self._values = {node: tensor.detach() for node, tensor in (twin.tensors | folded).items()}
+        self._values = {node: for_autograd(tensor) for node, tensor in (twin.tensors | folded).items()}
         self._twins = twins
         self._other_values = twin.other_values
         self._state = {node: tensor for node, tensor in twin.tensors.items() if node in effects.volatile}

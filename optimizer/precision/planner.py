@@ -15,6 +15,7 @@ from frostfold.precision.choosing import Chooser, one_format
 from frostfold.precision.conversion import Choice, Conversion
 from frostfold.precision.format import FP32
 from frostfold.precision.formats import AUTO, formats_for
+from frostfold.precision.formats.integers import Integers
 from frostfold.precision.observers import OBSERVERS
 from frostfold.precision.speed_advice import NO_ENGINE, NOTHING_FASTER, speed_warnings
 from frostfold.precision.trials import Trials
@@ -53,9 +54,13 @@ def _is_for_cpu(g: Rewriter, options: Options) -> bool:
     return g.program.device == "cpu" and target_named(options.target).device == "cpu"
 
 
-def new_calibrator(g: Rewriter, options: Options) -> Calibrator:
+def _require_cpu(g: Rewriter, options: Options) -> None:
     if not _is_for_cpu(g, options):
         raise UnusableInput(f"--precision {options.precision} is for the CPU. On a GPU, use bf16 or fp16.")
+
+
+def new_calibrator(g: Rewriter, options: Options) -> Calibrator:
+    _require_cpu(g, options)
     return Calibrator(g, OBSERVERS[options.observer or OBSERVER_NAMES[0]])
 
 
@@ -100,6 +105,8 @@ class PrecisionPlanner:
             aim = _AIMS[self._failed_choices] * (options.max_error or 0.0)
             return Conversion(self._chooser.fastest(g, self._formats, aim))
         (wanted,) = self._formats
+        if isinstance(wanted, Integers):
+            _require_cpu(g, options)
         if _is_for_cpu(g, options):
             processor = costs.this_processor()
             self._speed_warnings = speed_warnings(g, wanted, processor) if processor else [NO_ENGINE]

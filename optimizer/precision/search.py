@@ -11,8 +11,8 @@ _USUAL_ROUNDS, _MOST_ROUNDS = 4, 8
 # Estimates are of the typical error, and the aim is for nearly the worst.
 _FIRST_SHARE = 0.7
 _CLOSE_ENOUGH = 0.8
-# A step that takes the whole of the squared aim must save this share of the program's time, and others in proportion.
-_LEAST_WORTH = 0.1
+# A step that takes the whole of the squared error must save this share of the program's time, and others in proportion.
+_LEAST_WORTH = 0.05
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ def choose(layers: Options, error_of: Callable[[Choices], float], aim: float) ->
     """The fastest choices that measured within the aim. Each measurement corrects the scale of the estimates."""
     least_time = sum(min(option.microseconds for option in options.values()) for options in layers.values())
     steps = sorted(step for name, options in layers.items() for step in _steps(name, options))
-    steps = [step for step in steps if step.price * _LEAST_WORTH * least_time <= aim**2]
     allowance, measured = aim * _FIRST_SHARE, list[tuple[Choices, float]]()
     for count in range(1, _MOST_ROUNDS + 1):
-        choices = _within(layers, steps, allowance)
+        worthwhile = [step for step in steps if step.price * _LEAST_WORTH * least_time <= allowance**2]
+        choices = _within(layers, worthwhile, allowance)
         error = next((error for tried, error in measured if tried == choices), None)
         if error is None:
             error = error_of(choices) if choices else 0.0

@@ -12,6 +12,7 @@ from frostfold.graph.cases import Case
 from frostfold.graph.nodes import example_shape
 from frostfold.precision.calibration import Calibrator
 from frostfold.precision.format import FP32, Format, LayerFunction, Specimen
+from frostfold.precision.instrumented import for_autograd
 from frostfold.precision.layers import run_layer
 from frostfold.precision.sensitivity import Errors, errors_alone
 from frostfold.verification.compare import deviation, relative_errors
@@ -43,7 +44,7 @@ class Trials:
         if not observer.is_usable or not math.isfinite(weight.sum()):
             return None
         bias = None if layer.bias is None else g.evaluator.value(layer.bias).detach()
-        return Specimen(layer, weight.detach(), bias, observer, calibrator.scratch)
+        return Specimen(layer, for_autograd(weight), bias, observer, calibrator.scratch)
 
     def size(self, name: str) -> float:
         """That of the layer's input in calibration, beside the example's."""

@@ -10,7 +10,7 @@ WITH_VNNI, AVX2, ARM = Processor(16, 2, 4, 2), Processor(8, 2, 2, 1), Processor(
 
 def error(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    return float((actual - expected).norm() / expected.norm())
+    return ((actual - expected).norm() / expected.norm()).item()
 
 
 def precisions(report):

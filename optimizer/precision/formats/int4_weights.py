@@ -75,15 +75,24 @@ def _levels(groups: Tensor, scales: Tensor) -> Tensor:
     return (groups / scales).round_().clamp_(_LOWEST, _HIGHEST)
 
 
+def _by_size(groups: Tensor) -> Tensor:
+    """Without calibration, large weights count most. Counting all alike clips them, and raises perplexity."""
+    squares = groups.square()
+    return squares + squares.mean(2, True) / 5
+
+
 def _best_scales(weight: Tensor, importance: Tensor | None) -> Tensor:
-    """For each group, the scale with the least squared error. A negative one gives the odd level to the other sign."""
+    """For each group, the scale with the least squared error, which `importance` weighs by input channel.
+
+    A negative scale gives the odd level to the positive weights.
+    """
     scales = torch.empty(len(weight), weight.shape[1] // GROUP, 1, dtype=torch.bfloat16, device="cpu")
     for part in _blocks(weight):
         groups = weight[part].contiguous().unflatten(1, (-1, GROUP))
         extreme = groups.gather(2, groups.abs().argmax(2, True))
         extreme = torch.where(extreme.abs() > 1e-30, extreme, 1.0)
         groups = groups / extreme
-        stress = groups.square() + groups.square().mean(2, True) if importance is None else importance
+        stress = _by_size(groups) if importance is None else importance
         best, most = torch.ones_like(extreme), torch.zeros_like(extreme)
         for level in _TRIED:
             levels = (groups * level).round_().clamp_(_LOWEST, _HIGHEST)

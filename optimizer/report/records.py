@@ -116,7 +116,7 @@ class KernelChoice:
 
 @dataclass(frozen=True)
 class LayerPrecision:
-    """`error` is that of the outputs if only this layer changes. int8 and auto measure it, and the time saved."""
+    """`error` is that of the outputs if only this layer changes. Calibration estimates it, and the time saved."""
 
     node: str
     module: str

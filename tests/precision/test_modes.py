@@ -100,7 +100,7 @@ def test_a_program_that_arrives_quantized_keeps_its_low_bit_weights():
 
     model = Model(body, weight=randn(64, 64), scales=torch.full((64,), 0.03), zeros=torch.zeros(64, dtype=torch.int64))
     result = frostfold.optimize(export(model, tokens()), target="cpu", precision="bf16")
-    assert [value.dtype for value in result.report.folded] == ["int8"]
+    assert [weight.dtype for weight in result.program.state_dict.values()] == [torch.int8, torch.float32]
     assert result.report.after.weight_bytes < 0.3 * result.report.before.weight_bytes
     assert error(result.program.module()(x := tokens()), model(x)) < 1e-6
 

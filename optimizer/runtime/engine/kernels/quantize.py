@@ -55,6 +55,8 @@ class Quantize(Kernel):
     rotation: int
     #: Level i is stored beside level i + `pairing`, which is the order in which the tile unpacks narrow weights.
     pairing: int
+    #: The step, if the program itself has rounded the input to 256 levels.
+    grid: float | None
     label = "quantize"
 
     def emit(self, team: Team) -> None:
@@ -90,6 +92,8 @@ class Quantize(Kernel):
 
     def _scales(self, team: Team, first: Value, second: Value, taps: int) -> tuple[Value, Value]:
         """The step and the level of zero, from the two bounds of an extent."""
+        if self.grid:
+            return self._on_grid(team, first, second, self.grid)
         if self.output.dtype == torch.uint8:
             step = larger((first + second) * (1 / INT8_STEPS), torch.finfo().tiny)
             zero = math_function("ceil", first / step)
@@ -101,6 +105,13 @@ class Quantize(Kernel):
         with when(~(step < math.inf)):
             team.give_up()
         return step, zero
+
+    def _on_grid(self, team: Team, first: Value, second: Value, step: float) -> tuple[Value, Value]:
+        """It gives up on a row that is not finite, or that spans more than the 256 levels."""
+        is_unsigned = self.output.dtype == torch.uint8
+        with when(~(first + second * float(is_unsigned) < 255.5 * step)):
+            team.give_up()
+        return constant(step), math_function("floor", first / step + 0.5) if is_unsigned else constant(0.0)
 
     def _store_scales(self, index: list[Operand], step: Value, zero: Value) -> None:
         place = self.scales.at(*index)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from frostfold.graph.input_rounding import LAYERS, input_dtype
+from frostfold.graph.input_rounding import LAYERS, input_dtype, input_grid
 from frostfold.graph.nodes import ancestors, operand, shape
 from frostfold.graph.quantized import Quantized, hadamard, read_quantized
 from frostfold.runtime.engine.kernels.quantize import IMAGE_PARTS, LONGEST_QUANTIZED, Quantize, QuantizeImages
@@ -66,6 +66,7 @@ class Encoded:
     rotation: int = 1
     #: What the layer's input may be rounded to.
     input: torch.dtype | None = None
+    grid: float | None = None
 
     @classmethod
     def of(cls, weight: "View | Encoded") -> "Encoded":
@@ -81,7 +82,7 @@ class Encoded:
 
         if parts.rotation:
             b.shared.require(parts.rotation, _is_hadamard)
-        decoded = operand(layer, 1)
+        decoded, grid = operand(layer, 1), None if parts.rotation else input_grid(layer)
         return cls(
             weights.weight_view(b.shared, parts.whole),
             shape(decoded),
@@ -89,7 +90,8 @@ class Encoded:
             factors(parts.scales),
             factors(parts.zeros) if parts.zeros else None,
             shape(parts.rotation)[0] if parts.rotation else 1,
-            input_dtype(layer),
+            torch.int8 if grid else input_dtype(layer),
+            grid,
         )
 
     @property
@@ -131,17 +133,17 @@ def rounded(b: Builder, x: View, weight: Encoded, dtype: torch.dtype, pairing: i
     The expression's views broadcast to the layer's result, with its channels last.
     """
     taps = math.prod(weight.sizes[2:])
-    key = ("rounded", x, dtype, weight.rotation, pairing, taps)
+    key = ("rounded", x, dtype, weight.rotation, pairing, taps, weight.grid)
     if key not in b.remembered:
         b.require(x.sizes[-1] <= LONGEST_QUANTIZED, "its rows are too long to round")
         levels = dense(Temporary(dtype, x.count), x.sizes)
         if taps == 1:
             scales = b.temporary((*x.sizes[:-1], 2), torch.float32)
-            b.add(Quantize(levels, x, scales, weight.rotation, pairing))
+            b.add(Quantize(levels, x, scales, weight.rotation, pairing, weight.grid))
         else:
             scales = b.temporary((x.sizes[0], *[1] * (x.rank - 2), 2), torch.float32)
             bounds = b.temporary((x.sizes[0], 2, IMAGE_PARTS), torch.float32)
-            b.add(QuantizeImages(levels, x, scales, weight.rotation, pairing, bounds, taps))
+            b.add(QuantizeImages(levels, x, scales, weight.rotation, pairing, weight.grid, bounds, taps))
         b.remembered[key], b.remembered["scales of", levels] = levels, scales
     levels = b.remembered[key]
     step, minus_zero = (b.remembered["scales of", levels].narrow(-1, position, 1) for position in range(2))

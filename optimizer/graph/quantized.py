@@ -52,8 +52,12 @@ def hadamard(width: int) -> Tensor:
 
 def rotated(call: Call, weight: Any, sizes: Sequence[int], rotation: Any, width: int) -> Any:
     """Mixes each block of input channels. Doing so twice gives the weight back."""
-    blocks = call(aten.reshape.default, weight, [-1, width, math.prod(sizes[2:])])
-    return call(aten.reshape.default, call(aten.matmul.default, rotation, blocks), list(sizes))
+    taps = math.prod(sizes[2:])
+    if taps == 1:  # as one product, where `matmul` would run one for each block
+        mixed = call(aten.inner.default, call(aten.reshape.default, weight, [-1, width]), rotation)
+    else:
+        mixed = call(aten.matmul.default, rotation, call(aten.reshape.default, weight, [-1, width, taps]))
+    return call(aten.reshape.default, mixed, list(sizes))
 
 
 def as_nibbles(call: Call, whole: Any) -> Any:
@@ -114,11 +118,13 @@ def _read(weight: Node) -> Quantized[Node]:
     sizes = shape(weight)
     _expect(0 not in sizes and dtype(weight) in _FLOATS)
     product, rotation = _before_reshapes(_before_cast(weight)), None
-    if product.target is aten.matmul.default:
-        rotation, blocks = _operands(product)
-        width = shape(blocks)[-2] if rank(blocks) == 3 else 0
-        _expect(rotation.op == "placeholder" and width in ROTATIONS and shape(rotation) == (width, width))
-        _expect(sizes[1] % width == 0 and shape(blocks)[-1] == math.prod(sizes[2:]))
+    if product.target in (aten.inner.default, aten.matmul.default):
+        is_inner = product.target is aten.inner.default
+        blocks, rotation = _operands(product) if is_inner else _operands(product)[::-1]
+        _expect(rotation.op == "placeholder" and rank(rotation) == 2)
+        width = shape(rotation)[0]
+        _expect(width in ROTATIONS and shape(rotation) == (width, width) and sizes[1] % width == 0)
+        _expect(((*shape(blocks)[1:], 1) if is_inner else shape(blocks)[1:]) == (width, math.prod(sizes[2:])))
         product = _before_reshapes(blocks)
     _expect(product.target is aten.mul.Tensor and dtype(product) == torch.float32)
     levels, scales = _operands(product)

@@ -113,6 +113,11 @@ def _in_groups(b: Builder, x: View, weight: Encoded, bias: View | None, output: 
     return b.add(GroupedProduct(output, epilogue, source, panels, tile, groups, scales, zeros))
 
 
+@lowers("inner")
+def inner(b: Builder, x: View, matrix: View) -> View:
+    return linear(b, x, matrix, None)
+
+
 @lowers("addmm baddbmm")
 def add_to_product(b: Builder, addend: View, left: View, right: View, beta: Any, alpha: Any) -> View:
     if beta == alpha == 1 and right.rank == 2:
@@ -131,8 +136,6 @@ def matmul(b: Builder, left: View, right: View) -> View:
     b.require(min(left.rank, right.rank) >= 2, "an operand is a vector")
     if right.rank == 2:
         return linear(b, left, right.move(0, 1), None)
-    if left.rank == 2 and right.sizes[-1] == 1:  # a batch of columns would leave all lanes idle but one
-        return linear(b, right.select(-1, 0), left, None).insert(-1)
     b.require_floats(left, right)
     b.require_equal(left.sizes[-1], right.sizes[-2])
     batch = b.sizes[:-2]

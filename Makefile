@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 QUIET := HF_HUB_DISABLE_PROGRESS_BARS=1 TRANSFORMERS_VERBOSITY=error
 
-.PHONY: demo test test-avx2 test-aarch64 test-hub test-wheel test-browser test-versions readme fuzz fuzz-engine lint format bench bench-precision bench-tool bench-startup bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
+.PHONY: demo test test-avx2 test-aarch64 test-hub test-wheel test-browser test-versions readme fuzz fuzz-engine lint format bench bench-precision bench-serving bench-tool bench-startup bench-scale bench-memory bench-verifier test-gpu bench-gpu clean
 
 demo: .venv/.dev
 	$(BIN)/python -m sample_models demo
@@ -70,6 +70,9 @@ bench: .venv/.bench
 bench-precision: .venv/.bench
 	$(QUIET) $(BIN)/python -m benchmarks.precision $(ARGS)
 
+bench-serving: .venv/.serving
+	$(QUIET) $(BIN)/python -m benchmarks.serving $(ARGS)
+
 bench-tool bench-startup bench-scale bench-memory bench-verifier: .venv/.dev
 	$(QUIET) $(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
 
@@ -105,6 +108,11 @@ build/torch/%/.dev: pyproject.toml
 
 .venv/.emulator: .venv/.dev
 	$(BIN)/pip install -q -c constraints.txt -e '.[emulator]'
+	touch $@
+
+# pip builds llama.cpp for this processor, which takes some minutes.
+.venv/.serving: .venv/.dev
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/pip install -q -c constraints.txt --no-binary llama-cpp-python -e '.[bench-serving]'
 	touch $@
 
 .venv/.bench: .venv/.dev

@@ -37,7 +37,7 @@ def real_inputs(model: str, example: Inputs) -> tuple[list[Inputs], list[Inputs]
     if name == "input_ids":
         sources = _passages(_TOKENIZERS[model], like.shape[1])
     else:
-        sources = _photographs(like.shape[-1]) if name == "pixel_values" else _recordings(like.shape[1])
+        sources = _photographs(like.shape[-1]) if name == "pixel_values" else _pieces_of_speech(like.shape[1])
 
     def inputs(chosen: list[list[Tensor]]) -> list[Inputs]:
         values = [value for source in chosen for value in source]
@@ -48,17 +48,20 @@ def real_inputs(model: str, example: Inputs) -> tuple[list[Inputs], list[Inputs]
     return inputs(sources[::2]), inputs(sources[1::2])
 
 
-def _passages(tokenizer_name: str, length: int) -> list[list[Tensor]]:
-    """The prose of each topic of Python's language reference."""
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
+def prose() -> list[str]:
+    """That of each topic of Python's language reference."""
     texts = (
         " ".join(" ".join(part.split()) for part in topic.split("\n\n") if re.match(r"[A-Z][^*=]{120}", part))
         for topic in topics.values()
     )
-    unique = {text[:80]: text for text in texts}.values()
-    encoded = (tokenizer(text, truncation=True, max_length=length)["input_ids"] for text in unique)
+    return list({text[:80]: text for text in texts}.values())
+
+
+def _passages(tokenizer_name: str, length: int) -> list[list[Tensor]]:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
+    encoded = (tokenizer(text, truncation=True, max_length=length)["input_ids"] for text in prose())
     return [[torch.tensor(ids)] for ids in encoded if len(ids) == length]
 
 
@@ -84,15 +87,20 @@ def _photographs(size: int) -> list[list[Tensor]]:
     return sources
 
 
-def _recordings(length: int) -> list[list[Tensor]]:
-    """Each cut into pieces, which are normalized as wav2vec 2.0 expects."""
-    sources = []
+def recordings() -> list[Tensor]:
+    """16-bit samples at 16 kHz, as floats."""
+    found = []
     for path in sorted(_SPEECH.glob("*/*.wav")):
         with wave.open(str(path)) as file:
-            samples = torch.tensor(np.frombuffer(file.readframes(file.getnframes()), np.int16)).float()
-        sources.append(
-            [(piece - piece.mean()) / piece.std() for piece in samples.split(length) if len(piece) == length]
-        )
-    if not sources:
+            found.append(torch.tensor(np.frombuffer(file.readframes(file.getnframes()), np.int16)).float())
+    if not found:
         raise SystemExit(f"There is no speech in {_SPEECH}. Install Debian's pocketsphinx-testdata, or set SPEECH.")
-    return sources
+    return found
+
+
+def _pieces_of_speech(length: int) -> list[list[Tensor]]:
+    """Normalized as wav2vec 2.0 expects."""
+    return [
+        [(piece - piece.mean()) / piece.std() for piece in samples.split(length) if len(piece) == length]
+        for samples in recordings()
+    ]

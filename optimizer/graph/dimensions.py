@@ -23,11 +23,15 @@ class Place:
     example: int | None
 
 
+def _as_numbers(low: Any, high: Any) -> tuple[int, float]:
+    return int(low) if low.is_Integer else 0, int(high) if high.is_Integer else math.inf
+
+
 class Dimensions:
     """Every size of a program's inputs. `dynamic` has those that can vary, and `symbols` the symbols in them."""
 
     def __init__(self, program: Program) -> None:
-        self._ranges = program.interface.ranges
+        self._limits = {size: _as_numbers(span.lower, span.upper) for size, span in program.interface.ranges.items()}
         self.places: list[Place] = []
         for position, node in enumerate(program.user_inputs):
             value = fake(node)
@@ -63,20 +67,21 @@ class Dimensions:
         return f"If the size never changes, pass {flags or '--pin DIM=N'}."
 
     def limits(self, size: Size) -> tuple[int, float]:
-        if size not in self._ranges:
-            return 0, math.inf
-        low, high = self._ranges[size].lower, self._ranges[size].upper
-        return int(low) if low.is_Integer else 0, int(high) if high.is_Integer else math.inf
+        return self._limits.get(size, (0, math.inf))
 
     def bind(self, size: Size, actual: int, values: dict[Any, int], name: str) -> None:
         """Record in `values` what an actual size says about the symbols, or raise if the program does not admit it."""
+        expected = size
         if not isinstance(size, int):
-            self._solve(size, actual, values)
+            if size.is_Symbol:  # without sympy, which is slow
+                expected = values.setdefault(size, actual)
+            else:
+                self._solve(size, actual, values)
+                expected = size.xreplace(values)
             low, high = self.limits(size)
             # Like torch, which exports for sizes from 2 up and accepts 0 and 1 as well.
             if actual > high or (actual < low and low > 2):
                 raise InputRejected(f"{name} must be between {low} and {high}, not {actual}.")
-        expected = size if isinstance(size, int) else size.xreplace(values)
         if expected != actual:
             raise InputRejected(f"{name} must be {expected}, not {actual}.")
 

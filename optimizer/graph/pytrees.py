@@ -139,6 +139,8 @@ def flatten(spec: pytree.TreeSpec, value: Any) -> list[Any]:
 
 
 def _children(spec: pytree.TreeSpec, value: Any) -> list[Any]:
+    if spec.type is type(value) is dict and list(value) == spec.context:
+        return list(value.values())
     is_class = spec.type not in (tuple, list, deque, *pytree.STANDARD_DICT_TYPES)
     if is_class and (spec.type is Record or isinstance(value, Record) or type(value) is dict):
         return _by_name(keys_of(spec), value)

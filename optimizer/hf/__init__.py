@@ -9,5 +9,6 @@ if find_spec("transformers") is None or find_spec("transformers.exporters") is N
 
 from frostfold.hf.exporting import export
 from frostfold.hf.loading import load
+from frostfold.hf.recording import recording
 
-__all__ = ["export", "load"]
+__all__ = ["export", "load", "recording"]

@@ -17,7 +17,7 @@ from frostfold.common.errors import InputRejected
 #: A sliding layer is kept whole here. The model's mask still hides what has slid out.
 PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 PARTS = ("keys", "values")
-_LEAST_ROOM = 64
+_LEAST_ROOM = 256
 
 
 def layers_in(stores: Mapping[str, Tensor]) -> Iterator[tuple[int, str, int]]:
@@ -92,7 +92,8 @@ class Keeper:
         length = _common_length(own)
         stores = None if old is None else Stores(old.parts, rows, old.room, length)
         if stores is None or not all(given.is_set_to(place) for given, place in self._pairs(own, stores)):  # cropped
-            stores = self._new_stores(rows, max(2 * (length + new_tokens), _LEAST_ROOM), length)
+            # A power of two, so that the program meets sizes that it has planned for.
+            stores = self._new_stores(rows, max(1 << (length + new_tokens).bit_length(), _LEAST_ROOM), length)
             for given, place in self._pairs(own, stores):
                 if given.shape != place.shape:
                     raise InputRejected(f"The cache holds {list(given.shape)}, and the call needs {list(place.shape)}.")

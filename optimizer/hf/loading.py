@@ -37,6 +37,8 @@ def load(path: StrPath, *, engine: EngineChoice = "auto") -> Any:
         _replace_forward(model.get_encoder(), lambda given, _: components["encoder"](given))
     # As the first submodules, they refuse a move to another device or dtype before anything has moved.
     model._modules = {"exported_programs": nn.ModuleDict(modules), **model._modules}
+    # `generate` asks for the device at every token, which is that of the first parameter that it finds.
+    model.placement = nn.Parameter(torch.empty(0, dtype=model.dtype), requires_grad=False)
     model.register_state_dict_pre_hook(_refuse_state_dict)
     return model
 

@@ -13,46 +13,19 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
-from frostfold.graph.nodes import aten, example, fake
-from frostfold.graph.tensors import outermost_first, same_layout, with_strides
+from frostfold.graph.tensors import outermost_first, with_strides
 from frostfold.runtime.codegen import Function, callee_of, run_in_torch
 from frostfold.runtime.engine import memory
 from frostfold.runtime.engine.lowering.builder import Step
 from frostfold.runtime.engine.native.threads import Launcher
 from frostfold.runtime.engine.plan.sizes import evaluate
-from frostfold.runtime.engine.plan.views import Constant, View, dense_strides
+from frostfold.runtime.engine.plan.views import Constant, dense_strides
+from frostfold.runtime.engine.planner import Plan, Planner
 from frostfold.runtime.engine.regions import LoweredRegion
-from frostfold.runtime.engine.schedule import Table
 from frostfold.runtime.provider import Measured, Region, Work
 
 _MOST_PLANS = 1024
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-@dataclass(frozen=True)
-class _Layout:
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    def new(self) -> Tensor:
-        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device="cpu")
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """All that follows from the sizes, strides and dtypes of a call's inputs."""
-
-    symbols: Mapping[str, int]
-    table: Table
-    #: The position of each tensor that the kernels read, and the layout to copy it into if it has another.
-    operands: list[tuple[int, _Layout | None]]
-    results: list[_Layout]
-    #: If the kernels write to some operands: the positions of those, and how many bytes each operand spans.
-    written: list[int]
-    spans: dict[int, int]
-    #: Unless the results are sure to be contiguous: all that their layout in torch could depend on.
-    layout_key: Hashable | None
 
 
 @dataclass(frozen=True)
@@ -84,9 +57,10 @@ class NativeRegion:
         """Without a launcher, torch computes every call."""
         self.region, self.lowered = region, lowered
         self._constants, self._weights, self._launch = constants, weights, launcher
-        self._addresses = np.array([constants[each].data_ptr() for each in lowered.schedule.constants], np.int64)
+        self._planner = Planner(region, lowered, constants)
+        self._written = [at for at, node in enumerate(lowered.operands) if node in lowered.written]
         self._steps = len(lowered.schedule.calls)
-        self._plans: dict[Hashable, _Plan | None] = {}
+        self._plans: dict[Hashable, Plan | None] = {}
         self._output_orders: dict[Hashable, list[list[int]]] = {}
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
@@ -119,9 +93,9 @@ class NativeRegion:
             weights = untraced.submit(lambda: {node: unpack() for node, unpack in self._weights.items()}).result()
         return run_in_torch(self.region)(weights)
 
-    def _run(self, plan: _Plan, inputs: Sequence[Any], stamps: int = 0) -> list[Tensor] | None:
+    def _run(self, plan: Plan, inputs: Sequence[Any], stamps: int = 0) -> list[Tensor] | None:
         assert self._launch is not None
-        if plan.written and _overlap(plan, inputs):
+        if self._written and self._writes_overlap(plan, inputs):
             return None
         table = plan.table
         operands = [inputs[at] if layout is None else layout.new().copy_(inputs[at]) for at, layout in plan.operands]
@@ -130,7 +104,16 @@ class NativeRegion:
         threads = torch.get_num_threads() if table.is_worth_sharing else 1
         return results if self._launch(table.address, self._steps, bases, threads, stamps) else None
 
-    def _with_torchs_layouts(self, plan: _Plan, inputs: Sequence[Any]) -> Sequence[Any]:
+    def _writes_overlap(self, plan: Plan, inputs: Sequence[Any]) -> bool:
+        """Whether an operand that is written shares memory with another."""
+        starts, spans = [inputs[at].data_ptr() for at, _ in plan.operands], plan.spans
+        for written in self._written:
+            for other, start in enumerate(starts):
+                if -spans[other] < start - starts[written] < spans[written] and other != written:
+                    return True
+        return False
+
+    def _with_torchs_layouts(self, plan: Plan, inputs: Sequence[Any]) -> Sequence[Any]:
         """Torch's results follow the layout of their inputs. The first such call runs in torch, to learn how."""
         orders = self._output_orders.get(plan.layout_key)
         if orders is None or (results := self._run(plan, inputs)) is None:
@@ -140,7 +123,7 @@ class NativeRegion:
         pairs = zip(results, orders, strict=True)
         return [with_strides(result, dense_strides(result.shape, order)) for result, order in pairs]
 
-    def _plan(self, inputs: Sequence[Any]) -> _Plan | None:
+    def _plan(self, inputs: Sequence[Any]) -> Plan | None:
         if self._launch is None or _is_traced():
             return None
         key = tuple(map(_signature, inputs))
@@ -151,58 +134,8 @@ class NativeRegion:
         except KeyError:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans = {}
-            plan = self._plans[key] = self._new_plan(dict(zip(self.region.inputs, inputs, strict=True)))
+            plan = self._plans[key] = self._planner.plan(key)
             return plan
-
-    def _new_plan(self, given: dict[Node, Any]) -> _Plan | None:
-        lowered = self.lowered
-        symbols = {
-            name: given[source] if axis is None else given[source].shape[axis]
-            for name, (source, axis) in lowered.symbols.items()
-        }
-
-        def layout_of(view: View) -> _Layout:
-            sizes, strides = (tuple(evaluate(size, symbols) for size in part) for part in (view.sizes, view.strides))
-            return _Layout(sizes, strides, view.dtype)
-
-        try:
-            table = lowered.schedule.table(symbols, self._addresses)
-        except (ZeroDivisionError, OverflowError):
-            return None
-        if table is None or any(evaluate(size, symbols) != given[node] for node, size in lowered.integers.items()):
-            return None
-        operands = []
-        for node, view in lowered.operands.items():
-            tensor, layout = given[node], layout_of(view)
-            if tensor.shape != layout.sizes or not (tensor.dtype == view.dtype or self._are_narrow_ids(node, tensor)):
-                return None
-            fits = same_layout(layout.sizes, tensor.stride(), layout.strides)
-            if node in lowered.written and not fits:
-                return None
-            operands.append((self.region.inputs.index(node), None if fits and tensor.dtype == view.dtype else layout))
-        results = [layout_of(lowered.results[node]) for node in self.region.outputs]
-        written = list(map(self.region.inputs.index, lowered.written))
-        spans = {at: _span(given[self.region.inputs[at]]) for at, _ in operands} if written else {}
-        return _Plan(symbols, table, operands, results, written, spans, self._layout_key(given, results))
-
-    def _layout_key(self, given: dict[Node, Any], results: list[_Layout]) -> Hashable | None:
-        """Recorded strides can differ from those of torch's real kernels, so only contiguous ones are trusted."""
-        operands = self.lowered.operands
-        is_as_recorded = all(_is_laid_out_like(given[node], fake(node)) for node in operands)
-        if is_as_recorded and all(view.is_contiguous() for view in self.lowered.results.values()):
-            return None
-        # An order says nothing about dimensions of size one, so what is learnt holds only while the same ones are.
-        shapes = [given[node].shape for node in operands] + [layout.sizes for layout in results]
-        ones = tuple(size == 1 for sizes in shapes for size in sizes)
-        return tuple(_arrangement(given[node].shape, given[node].stride()) for node in operands), ones
-
-    def _are_narrow_ids(self, node: Node, tensor: Tensor) -> bool:
-        """An embedding takes int32 as it does int64."""
-        readers = set(node.users).intersection(self.region.nodes)
-        return tensor.dtype == torch.int32 and all(
-            reader.target is aten.sym_size.int or (reader.target is aten.embedding.default and reader.args[1] is node)
-            for reader in readers
-        )
 
     def profile(self, inputs: Sequence[Any]) -> Measured | None:
         plan, stamps = self._plan(inputs), np.zeros(self._steps + 1, np.int64)
@@ -212,22 +145,6 @@ class NativeRegion:
         seconds = np.diff(stamps) * (time.perf_counter() - start) / max(stamps[-1] - stamps[0], 1)
         pairs = zip(self.lowered.schedule.steps, seconds.tolist(), strict=True)
         return Measured(results, [_work_of(step, taken, plan.symbols) for step, taken in pairs])
-
-
-def _span(tensor: Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
-
-
-def _overlap(plan: _Plan, inputs: Sequence[Any]) -> bool:
-    """Whether an operand that is written shares memory with another."""
-    starts = {at: inputs[at].data_ptr() for at in plan.spans}
-    return any(
-        -plan.spans[other] < starts[other] - starts[at] < plan.spans[at]
-        for at in plan.written
-        for other in starts
-        if other != at
-    )
 
 
 def _work_of(step: Step, seconds: float, symbols: Mapping[str, int]) -> Work:
@@ -252,14 +169,3 @@ def _is_traced() -> bool:
     return bool(
         state._len_torch_dispatch_stack() or state._get_tracing_state() or state._are_functorch_transforms_active()
     )
-
-
-def _arrangement(sizes: Sequence[int], strides: Sequence[int]) -> Hashable:
-    """The order of the dimensions in memory, which of them repeat, and whether there are gaps."""
-    order = outermost_first(strides)
-    return tuple(order), tuple(stride == 0 for stride in strides), tuple(strides) == dense_strides(sizes, order)
-
-
-def _is_laid_out_like(tensor: Tensor, recorded: Tensor) -> bool:
-    sizes, strides = ([example(each) or 0 for each in part] for part in (recorded.shape, recorded.stride()))
-    return _arrangement(tensor.shape, tensor.stride()) == _arrangement(sizes, strides)

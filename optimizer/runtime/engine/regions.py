@@ -20,7 +20,7 @@ from frostfold.runtime.engine.lowering import weights
 from frostfold.runtime.engine.lowering.builder import FLOATS, LOWERINGS, Builder, Shared
 from frostfold.runtime.engine.lowering.encoded import Decoding, Encoded, separate_decodings
 from frostfold.runtime.engine.native.language import ELEMENTS
-from frostfold.runtime.engine.plan.sizes import Size, Symbol, Unsupported, evaluate, from_sympy, is_static
+from frostfold.runtime.engine.plan.sizes import Size, Symbol, Unsupported, evaluate, from_sympy, symbols_in
 from frostfold.runtime.engine.plan.views import External, View, dense
 from frostfold.runtime.engine.schedule import Schedule
 from frostfold.runtime.engine.writes import Writes, destinations, is_write, viewed
@@ -251,8 +251,9 @@ class Partitioner:
         schedule = Schedule(steps, buffers, self._builder.conditions, self._shared.machine)
         if schedule.is_in_bounds:
             integers = {node: size for node, size in self._integers.items() if node in read}
-            is_dynamic = schedule.is_dynamic or not is_static(*(view.count for view in operands.values()))
-            symbols = dict(self._origins) if is_dynamic or integers else {}
+            extents = (size for view in (*operands.values(), *results.values()) for size in view.sizes)
+            used = symbols_in({*schedule.bounds, *schedule.counts, *integers.values(), *extents})
+            symbols = {name: origin for name, origin in self._origins.items() if name in used}
             nodes = [*self._nodes_that_read(symbols, nodes[0]), *nodes]
             written = list(self._writes.targets)
             self.regions.append(LoweredRegion(nodes, schedule, operands, results, written, integers, symbols))

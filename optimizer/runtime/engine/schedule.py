@@ -16,7 +16,7 @@ from frostfold.runtime.engine.native.machine import Machine
 from frostfold.runtime.engine.native.threads import ROW_HEADER
 from frostfold.runtime.engine.plan.expressions import Literal, Lookup
 from frostfold.runtime.engine.plan.size_vector import SizeVector
-from frostfold.runtime.engine.plan.sizes import Size, is_static
+from frostfold.runtime.engine.plan.sizes import Polynomial, Size, is_static
 from frostfold.runtime.engine.plan.views import Buffer, Constant, Temporary, View
 from frostfold.runtime.engine.templates import Address, Call, compiled, parts_of, views_of
 
@@ -50,6 +50,8 @@ class Schedule:
         self._work: list[Size] = []
         #: Sizes that must not be negative: for the lowerings to hold, and kernels to have work and stay in bounds.
         self.bounds: set[Size] = set(conditions)
+        #: Those that kernels take as plain numbers.
+        self.counts: set[Size] = set()
         self.constants: dict[Constant, None] = {}
         self._phases = _phases(self.steps)
         for phase, step in zip(self._phases, self.steps, strict=True):
@@ -62,6 +64,8 @@ class Schedule:
         for part in parts_of(kernel):
             if isinstance(part, Lookup):
                 self._note_view(_last_row(part), is_fill)
+            elif isinstance(part, Polynomial):
+                self.counts.add(part)
             elif isinstance(part, View):
                 self._note_view(part, is_fill)
                 if isinstance(part.buffer, Temporary):
@@ -74,10 +78,6 @@ class Schedule:
     def _note_view(self, view: View, may_be_empty: bool) -> None:
         spare_sizes = view.sizes if may_be_empty else (size - 1 for size in view.sizes)
         self.bounds.update((view.offset, view.buffer.count - 1 - view.last_offset, *spare_sizes, *view.strides))
-
-    @property
-    def is_dynamic(self) -> bool:
-        return not is_static(*self.bounds)
 
     @property
     def is_in_bounds(self) -> bool:

@@ -10,7 +10,7 @@ from collections import Counter
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from frostfold.runtime.engine import calls, memory
+from frostfold.runtime.engine import memory, planner
 from frostfold.runtime.engine.provider import Engine
 from frostfold.runtime.executable import Executable
 from frostfold.runtime.provider import Region
@@ -41,7 +41,7 @@ class GuardedMemory:
         monkeypatch.setattr(memory, "arena", self._arena)
         monkeypatch.setattr(memory, "allocate", self.bytes)
         monkeypatch.setattr(
-            calls._Layout, "new", lambda layout: self.tensor(layout.sizes, layout.strides, layout.dtype)
+            planner.Layout, "new", lambda layout: self.tensor(layout.sizes, layout.strides, layout.dtype)
         )
 
     def _spread(self, sizes):

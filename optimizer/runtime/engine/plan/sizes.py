@@ -111,13 +111,18 @@ def evaluate(size: Size, values: Mapping[str, int] | None = None) -> int:
     """At the example's sizes, unless `values` gives each symbol's."""
     if isinstance(size, int):
         return size
+    return sum(factor * math.prod(value_of_atom(atom, values) for atom in atoms) for atoms, factor in size.terms)
 
-    def value_of(atom: Symbol | _Call) -> int:
-        if isinstance(atom, Symbol):
-            return atom.example if values is None else values[atom.name]
-        return _FUNCTIONS[atom.function](*(evaluate(operand, values) for operand in atom.operands))
 
-    return sum(factor * math.prod(map(value_of, atoms)) for atoms, factor in size.terms)
+def value_of_atom(atom: Symbol | _Call, values: Mapping[str, int] | None) -> int:
+    if isinstance(atom, Symbol):
+        return atom.example if values is None else values[atom.name]
+    return _FUNCTIONS[atom.function](*(evaluate(operand, values) for operand in atom.operands))
+
+
+def symbols_in(sizes: Iterable[Size]) -> set[str]:
+    atoms = {atom for size in sizes for product, _ in terms_of(size) for atom in product}
+    return set().union(*({atom.name} if isinstance(atom, Symbol) else symbols_in(atom.operands) for atom in atoms))
 
 
 def from_sympy(expression: Any, symbols: Mapping[str, Symbol]) -> Size:

@@ -1,0 +1,1 @@
+"""Times models end to end, through `generate` and sentence-transformers. The method is in docs/transformers.md."""

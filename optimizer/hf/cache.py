@@ -4,6 +4,7 @@ Layers that follow each other and are alike share a *store* of keys and one of v
 first layer. A store is [layer, batch, head, position, channel], with room for more positions than are filled.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from frostfold.common.errors import InputRejected
+from frostfold.runtime.engine.memory import allocate
 
 #: A sliding layer is kept whole here. The model's mask still hides what has slid out.
 PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
@@ -110,7 +112,8 @@ class Keeper:
     def _new_stores(self, rows: int, room: int, length: int) -> Stores:
         def new(layers: int, _: int, heads: int, __: int, channels: int) -> Tensor:
             with torch.inference_mode(False):  # so that a later step may write to it in any mode
-                return torch.empty((layers, rows, heads, room, channels), dtype=self._dtype, device="cpu")
+                sizes = (layers, rows, heads, room, channels)
+                return allocate(math.prod(sizes) * self._dtype.itemsize).view(self._dtype).view(sizes)
 
         parts = {part: {name: new(*shape) for name, shape in self._shapes[part].items()} for part in PARTS}
         return Stores(parts, rows, room, length)

@@ -1,5 +1,6 @@
 """A scale and shift folds into the layer before it, or else into the layers after it."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,9 @@ from frostfold.rewriting.matchers.layers import LAYERS, Layer, read_layer
 from frostfold.rewriting.rewriter import Rewriter
 from frostfold.rewriting.rule import Refusal, Replacement, rule
 from frostfold.rewriting.rules.views import axis_before, behind_views
+
+# The elements from which a weight is read from memory for each call, and not from a cache.
+_LEAST_STREAMED = 2**16
 
 
 def scale_outputs(g: Rewriter, layer: Layer, scale: Node | None, shift: Node | None) -> Layer:
@@ -96,6 +100,15 @@ def fold_into_following(g: Rewriter, node: Node) -> Replacement:
     return {layer.node: _scale_inputs(g, layer, affine.input, scale, shift) for layer in layers}
 
 
+def _streams_in_16_bits(g: Rewriter, layer: Layer) -> bool:
+    """The engine keeps such an fp32 weight in half the bytes. That is worth more than a norm's gain costs."""
+    is_large = dtype(layer.weight) == torch.float32 and math.prod(shape(layer.weight)) >= _LEAST_STREAMED
+    if not is_large or (weight := g.value(layer.weight)) is None:
+        return False
+    sample = weight[:: max(len(weight) // 8, 1)]
+    return any(torch.equal(sample.to(half).float(), sample) for half in (torch.bfloat16, torch.float16))
+
+
 @rule("fold-affine-forward", (aten.layer_norm, aten.rms_norm), exact=False)
 def fold_norm_into_following(g: Rewriter, node: Node) -> Replacement:
     given = arguments(node)
@@ -103,7 +116,7 @@ def fold_norm_into_following(g: Rewriter, node: Node) -> Replacement:
     if not (scale or shift) or len(given["normalized_shape"]) != 1 or not all(map(g.is_constant, (scale, shift))):
         return None
     layers = _following_layers(g, node, (rank(node) - 1,), shift is not None)
-    if layers is None:
+    if layers is None or (scale and any(_streams_in_16_bits(g, layer) for layer in layers)):
         return None
     plain = g.call_by_name(node.target, given | {"weight": None, "bias": None})
     g.stand_in(node, plain)

@@ -130,6 +130,12 @@ def test_the_affine_part_of_a_norm_folds_into_all_its_readers(norm, decomposed):
     assert optimized(model, randn(2, 3, 8), decomposed=decomposed).after.weights == 2
 
 
+@pytest.mark.parametrize(("values", "weights"), [(torch.float32, 1), (torch.bfloat16, 2), (torch.float16, 2)])
+def test_a_gain_stays_out_of_a_large_weight_that_16_bits_hold(values, weights):
+    model = nn.Sequential(trained(nn.RMSNorm(256)), nn.Linear(256, 256, bias=False).to(values).float())
+    assert optimized(model, randn(2, 256)).after.weights == weights
+
+
 def test_a_norm_that_also_feeds_a_residual_keeps_its_affine_part():
     model = Model(
         lambda m, x: m.linear(y := m.norm(x)).relu() + y, norm=trained(nn.LayerNorm(8)), linear=nn.Linear(8, 8)

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from frostfold.runtime.engine.kernels.attention import Attention
 
 MOST_PIECES = 16
-_KEYS_PER_BLOCK, _KEYS_PER_TWO_PIECES = 32, 256
+_KEYS_PER_BLOCK, _KEYS_PER_TWO_PIECES = 64, 256
 
 
 def partial_size(features: int, lanes: int) -> int:

@@ -18,6 +18,8 @@ from frostfold.verification.margin import error_bound
 _LEAST_SAVING = 0.1
 # A layer goes to the finer format if each of its weights does this many times the average harm. At most this share do.
 _SENSITIVE, _MOST_SENSITIVE = 3.0, 0.1
+# `auto` weighs layers on all inputs, since one touchy input can decide the bound. Here less depends on it.
+_CASES_FOR_ONE_FORMAT = 4
 
 
 def one_format(g: Rewriter, wanted: Format) -> dict[str, Format]:
@@ -37,7 +39,7 @@ class Chooser:
         """One format for all, but the finer one for the most sensitive layers."""
         formats, specimens = one_format(g, wanted), self._trials.specimens
         tried = [name for name in specimens if formats.get(name) is wanted and wanted.suits(specimens[name].layer)]
-        errors = self._trials.errors_alone({name: [wanted] for name in tried})
+        errors = self._trials.errors_alone({name: [wanted] for name in tried}, _CASES_FOR_ONE_FORMAT)
         if wanted.finer:
             formats |= dict.fromkeys(self._most_sensitive(errors, wanted), wanted.finer)
         return {

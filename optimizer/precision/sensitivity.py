@@ -17,7 +17,6 @@ from frostfold.graph.cases import Case
 from frostfold.precision.format import FP32, LayerFunction
 from frostfold.precision.instrumented import InstrumentedProgram
 
-# The product is taken in parts, whose squares add up to a steadier estimate.
 _PARTS = 8
 # Larger outputs are a mask's fill value.
 _MASKED = 1e8
@@ -55,8 +54,7 @@ def _squared_errors(
 
     def weigh(name: str, found: dict[str, Tensor], gradient: Tensor) -> None:
         for precision, change in found.items():
-            square = sum(float(part.sum()) ** 2 for part in (gradient * change).flatten().chunk(_PARTS))
-            if math.isfinite(square):
+            if math.isfinite(square := _squared_sum((gradient * change).flatten())):
                 squares[name, precision] = square
 
     def watched(name: str, x: Tensor) -> Tensor:
@@ -75,6 +73,12 @@ def _squared_errors(
     except UnusableInput:  # an op refuses tensors that have gradients
         program(case, stand_ins)
     return squares
+
+
+def _squared_sum(terms: Tensor) -> float:
+    """A steadier estimate than the square itself. Errors may be alike within a part, or independent throughout."""
+    in_parts = sum(float(part.sum()) ** 2 for part in terms.chunk(_PARTS))
+    return (in_parts + float(terms.norm()) ** 2) / 2
 
 
 def _copied(saved: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from frostfold.precision.layers import run_layer
 from frostfold.precision.sensitivity import Errors, errors_alone
 from frostfold.verification.compare import deviation, relative_errors
 
-_MOST_ALONE, _MOST_TOGETHER = 4, 16
+_MOST_CASES = 16
 
 
 class Trials:
@@ -29,7 +29,7 @@ class Trials:
     def __init__(self, calibrator: Calibrator, fitted: Collection[Format], progress: Callable[[str], None]) -> None:
         """Only the `fitted` formats learn from calibration."""
         self._calibrator, self._fitted, self._progress = calibrator, fitted, progress
-        self._cases = _spaced(calibrator.cases, _MOST_TOGETHER)
+        self._cases = _spaced(calibrator.cases, _MOST_CASES)
         self._fits: dict[tuple[str, str], Any] = {}
         self._functions: dict[tuple[str, str], LayerFunction | None] = {}
         self._errors_alone: Errors = {}
@@ -65,13 +65,13 @@ class Trials:
             self._functions[key] = number_format.emulate(self.specimens[name], self.fit(name, number_format))
         return self._functions[key]
 
-    def errors_alone(self, candidates: Mapping[str, Sequence[Format]]) -> Errors:
+    def errors_alone(self, candidates: Mapping[str, Sequence[Format]], most_cases: int = _MOST_CASES) -> Errors:
         """For the formats that can be emulated. The candidates must be the same on every call."""
         if not self._errors_alone:
             self._progress("Fitting layers")
             functions = {name: self._functions_of(name, formats) for name, formats in candidates.items()}
             self._progress("Weighing layers")
-            self._errors_alone = errors_alone(self._calibrator.program, _spaced(self._cases, _MOST_ALONE), functions)
+            self._errors_alone = errors_alone(self._calibrator.program, _spaced(self._cases, most_cases), functions)
         return self._errors_alone
 
     def _functions_of(self, name: str, formats: Sequence[Format]) -> dict[str, LayerFunction]:

@@ -9,10 +9,12 @@ from rich.table import Table
 from rich.text import Text
 
 from frostfold import Report, Summary, Verification, digest, format_size, speed
-from frostfold_cli.terminal import plain, table
+from frostfold_cli.terminal import plain, repeated, stdout, table, tail
 
 _MOST_ROWS = 7
 _LARGE_ERROR = 0.1
+# What the table of precisions needs beside a layer's name.
+_PRECISION_WIDTH, _MEASURED_WIDTH = 19, 38
 
 
 def _trend(before: int, after: int) -> str:
@@ -81,9 +83,12 @@ def kernels(report: Report) -> Table | None:
 
 def precisions(report: Report) -> Table | None:
     rows = digest.precision_rows(report)
-    grid = table("Layer", "Precision", ">Error", ">Saves")
+    is_measured = digest.is_measured(rows)
+    grid = table("Layer", "Precision", *([">Error", ">Saves"] if is_measured else []))
+    room = stdout().width - (_MEASURED_WIDTH if is_measured else _PRECISION_WIDTH)
     for row in rows:
-        grid.add_row(plain(row.name + digest.times(row.copies)), row.precision, row.error, row.saved)
+        figures = [row.error, row.saved] if is_measured else []
+        grid.add_row(repeated(tail(row.name, room), row.copies), row.precision, *figures)
     return grid if rows else None
 
 

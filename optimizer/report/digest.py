@@ -220,7 +220,10 @@ def near_misses(report: Report) -> list[NearMiss]:
 
 
 def precision_rows(report: Report, *, everything: bool = False) -> list[PrecisionRow]:
-    """Repeated layers of one precision share a row, unless `everything` is wanted. Errors add up as squares."""
+    """Repeated layers of one precision share a row, and their errors add up as squares.
+
+    With `everything`, schemes are named, and each layer that was measured has a row of its own.
+    """
 
     def row(layers: list[LayerPrecision]) -> PrecisionRow:
         errors = [layer.error for layer in layers if layer.error]
@@ -234,9 +237,15 @@ def precision_rows(report: Report, *, everything: bool = False) -> list[Precisio
         )
 
     def kind(layer: LayerPrecision) -> Hashable:
-        return layer.node if everything else (any_layer(layer.module or layer.node), layer.precision)
+        return (layer.precision, layer.scheme, layer.error and layer.node) if everything else layer.precision
 
-    return list(map(row, grouped(report.precision.layers if report.precision else [], kind)))
+    layers = report.precision.layers if report.precision else []
+    return list(map(row, by_layer(layers, lambda layer: layer.module or layer.node, kind)))
+
+
+def is_measured(rows: list[PrecisionRow]) -> bool:
+    """Whether they have errors and savings to show."""
+    return any(row.error or row.saved for row in rows)
 
 
 def verdict(verification: Verification | None) -> tuple[str, str]:

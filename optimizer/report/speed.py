@@ -49,5 +49,5 @@ def _headline(speed: Speed) -> str:
 
 def _conditions(speed: Speed) -> str:
     """The first input stands for the size of the call."""
-    shown = next((f"{name}{shape}" for name, shape in speed.inputs.items()), "the example")
-    return f"Timed on {shown}" + (f", {counted(speed.threads, 'thread')}." if speed.threads else ".")
+    shown = next((f"Input {shape}" for shape in speed.inputs.values()), "No input")
+    return shown + (f", {counted(speed.threads, 'thread')}." if speed.threads else ".")

@@ -84,6 +84,8 @@ def _step(model: Any, batches: Sequence[Batch], encoded: Batch, *, is_first: boo
     names, taken = StepNames.of(model.config), inspect.signature(model.forward).parameters
     rows = len(next(iter(batches[0].values())))
     ids = torch.arange(rows * _ALL_TOKENS).view(rows, -1) % model.config.get_text_config(decoder=True).vocab_size
+    if (text := batches[-1].get("input_ids")) is not None:  # without inputs, a lower precision is judged on this
+        ids = text[:rows, torch.arange(_ALL_TOKENS) % text.shape[1]]
     own, cross = _caches(_forward(model, {names.ids: ids, **encoded}, None).cache)
 
     inputs: dict[str, Any] = {names.ids: ids[:, -_NEW_TOKENS:].clone(), names.mask: torch.ones_like(ids)}

@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from frostfold.analysis.effects import volatile_values
 from frostfold.graph.cases import Case
+from frostfold.graph.nodes import dtype, is_tensor, rank
 from frostfold.graph.program import Program
 from frostfold.report.records import Verification
 from frostfold.verification.compare import Deviation, deviation, relative_errors
@@ -13,6 +15,9 @@ from frostfold.verification.judge import Call
 from frostfold.verification.margin import error_bound
 from frostfold.verification.observations import Mismatch, Observation, Slot, numbers_in, require_same_kind
 from frostfold.verification.quality import Quality
+
+# Batch, head, token and channel.
+_RANK_OF_A_CACHE = 4
 
 
 class BudgetJudge:
@@ -25,6 +30,7 @@ class BudgetJudge:
         self, original: Program, budget: float, *, has_given_inputs: bool, held_out: Collection[str] = ()
     ) -> None:
         self._budget, self._has_given_inputs, self._held_out = budget, has_given_inputs, held_out
+        self._trusts_only_example = original.interface.example is not None and _takes_a_cache(original)
         self._quality = Quality(original)
         self._judged: list[str] = []
         #: For each slot, by the position of the call among those that are judged.
@@ -32,7 +38,9 @@ class BudgetJudge:
         self._is_unbounded = False
 
     def _binds_on(self, case: Case) -> bool:
-        return case.is_given if self._has_given_inputs else not case.is_extreme
+        if self._has_given_inputs:
+            return case.is_given
+        return not case.made_up if self._trusts_only_example else not case.is_extreme
 
     def compare(self, calls: Sequence[Call], expected: Observation, observed: Sequence[Observation]) -> None:
         case = calls[-1].case
@@ -81,3 +89,10 @@ class BudgetJudge:
         labelled = list(zip(self._judged, errors, strict=True))
         held_out = [error for label, error in labelled if label in self._held_out]
         return error_bound(held_out, [error for label, error in labelled if label not in self._held_out])
+
+
+def _takes_a_cache(program: Program) -> bool:
+    """Whether it takes tokens, and writes keys and values. Noise in place of those is unlike any real call."""
+    inputs, written = list(filter(is_tensor, program.user_inputs)), volatile_values(program)
+    caches = (node for node in inputs if dtype(node).is_floating_point and rank(node) >= _RANK_OF_A_CACHE)
+    return not written.isdisjoint(caches) and not all(dtype(node).is_floating_point for node in inputs)

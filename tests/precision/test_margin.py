@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 from statistics import NormalDist, fmean, median
 
 import pytest
@@ -109,3 +110,14 @@ def test_embeddings_get_cosine_similarity():
     verdict = frostfold.verify(first, second, inputs=[(x,)], max_error=1)
     assert (verdict.cosine_similarity, verdict.kl_divergence) == (pytest.approx(0.8), None)
     assert "cosine similarity 0.80000" in frostfold.digest.verdict(verdict)[1]
+
+
+def test_noise_in_a_cache_is_not_held_to_the_budget():
+    def step(m, ids, cache, by):
+        return cache.index_fill_(2, ids, 1).sum(2) + (cache.std() > 0.1) * by
+
+    ids, cache = torch.tensor([1]), torch.ones(1, 2, 3, 4)
+    first, second = (export(Model(partial(step, by=by)), ids, cache) for by in (0.0, 1.0))
+    assert frostfold.verify(first, second, max_error=0.05).cases == ["the example"]
+    assert frostfold.verify(first, second, max_error=0.05)
+    assert not frostfold.verify(first, second, max_error=0.05, inputs=[(ids, randn(1, 2, 3, 4))])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -186,9 +186,8 @@ class Program:
     def after_buffers(self) -> Node:
         """The node before which a new buffer belongs."""
         leading = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)
-        return next(
-            node for node in self.graph.nodes if node not in self.inputs or self.inputs[node].kind not in leading
-        )
+        nodes: Iterable[Node] = self.graph.nodes
+        return next(node for node in nodes if node not in self.inputs or self.inputs[node].kind not in leading)
 
     def remove_weight(self, node: Node) -> None:
         self.graph.erase_node(node)

@@ -91,7 +91,8 @@ def _send_back_signs(outputs: list[Tensor], anchor: Tensor, seed: int) -> None:
     def signs(output: Tensor) -> Tensor:
         counts = output.abs() < _MASKED
         drawn = torch.randint(2, output.shape, generator=generator, device="cpu") * 2 - 1
-        return (drawn * counts / output[counts].float().norm().clamp_min(1e-30)).to(output.dtype)
+        length: Tensor = output[counts].float().norm().clamp_min(1e-30)
+        return (drawn * counts / length).to(output.dtype)
 
     if reached := [output for output in outputs if output.requires_grad and output.is_floating_point()]:
         with suppress(RuntimeError):  # an op has no derivative

@@ -182,7 +182,9 @@ def test_outliers_are_smoothed_into_the_norm(lowered, norm):
     assert error(loaded(x := make()), model(x)) < 0.015
 
 
-@pytest.mark.parametrize(("kernel", "scheme"), [(1, "per token, rotated"), (3, "per image, rotated")])
+@pytest.mark.parametrize(
+    ("kernel", "scheme"), [(1, "per token, rotated"), (3, "per token, rotated"), (5, "per image, rotated")]
+)
 def test_outliers_that_wander_between_channels_are_rotated_away(lowered, tmp_path, kernel, scheme):
     def make():
         return randn(2, 64, 48) + 40 * F.one_hot(torch.randint(64, (2, 48)), 64).mT
@@ -192,6 +194,26 @@ def test_outliers_that_wander_between_channels_are_rotated_away(lowered, tmp_pat
     assert report.precision.layers[0].scheme == scheme
     assert stored_layers(tmp_path / "out.pt2")[0][1].rotation is not None
     assert max(error(module(x := make()), model(x)) for module in (stock, loaded)) < 0.012
+
+
+def test_a_quiet_passage_keeps_its_precision_in_a_short_conv(lowered, tmp_path):
+    def make(length=40):
+        return randn(2, 16, length) * torch.logspace(0, -4, length)
+
+    model, x = Model(lambda m, x: m.conv(x), conv=nn.Conv1d(16, 8, 3, stride=2, padding=1, bias=False)), make(31)
+    _, stock, loaded = lowered(model, make, "int16", dynamic=[{2: Dim.DYNAMIC}])
+    assert stored_layers(tmp_path / "out.pt2")[0][1].whole.meta["val"].shape == (8, 48)
+    for module in (stock, loaded):
+        assert error(module(x)[..., 10:], model(x)[..., 10:]) < 0.0005
+
+
+def test_a_conv_with_a_huge_window_keeps_its_input_in_fp32(tmp_path):
+    model = Model(
+        lambda m, x: m.wide(m.usual(x).tanh()), usual=nn.Conv1d(8, 512, 9), wide=nn.Conv1d(512, 8, 72, groups=8)
+    )
+    report = frostfold.optimize(export(model, randn(1, 8, 90)), tmp_path / "out.pt2", precision="int16").report
+    assert precisions(report) == {"usual": "int16", "wide": "int16"}
+    assert [parts.whole.meta["val"].shape for _, parts in stored_layers(tmp_path / "out.pt2")] == [(512, 8, 9)]
 
 
 def test_int8_is_exact_on_the_mean_input():

@@ -9,7 +9,7 @@ from frostfold.graph.input_rounding import LARGEST_INT16, LONGEST_ROW
 from frostfold.graph.nodes import aten
 from frostfold.graph.quantized import Call, Quantized
 from frostfold.precision.costs import Processor, Rates
-from frostfold.precision.formats.integers import Integers, as_whole, integer_rates, largest_of_each
+from frostfold.precision.formats.integers import Integers, as_whole, largest_of_each
 from frostfold.rewriting.matchers.layers import Layer
 
 
@@ -30,4 +30,4 @@ class Int16(Integers):
         return Quantized(as_whole(call, weight, scales, torch.int16), scales)
 
     def rates(self, processor: Processor, layer: Layer) -> Rates:
-        return integer_rates(layer, processor.int16, 2)
+        return self.integer_rates(layer, processor.int16, 2)

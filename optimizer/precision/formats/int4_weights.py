@@ -14,7 +14,7 @@ from frostfold.precision.costs import Processor, Rates
 from frostfold.precision.format import Specimen
 from frostfold.precision.formats.compensation import compensated
 from frostfold.precision.formats.int8_weights import RATE_IN_GROUPS, Int8Weights
-from frostfold.precision.formats.integers import Integers, Learned, held, integer_rates, stored
+from frostfold.precision.formats.integers import Integers, Learned, held, stored
 from frostfold.precision.layers import shares_weight
 from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rewriter import Rewriter
@@ -59,7 +59,7 @@ class Int4Weights(Integers):
         return Learned("compensated", held(specimen.scratch, _packed(whole, scales)), None)
 
     def rates(self, processor: Processor, layer: Layer) -> Rates:
-        return integer_rates(layer, processor.int16 * RATE_IN_GROUPS, 0.5 + 2 / GROUP)
+        return self.integer_rates(layer, processor.int16 * RATE_IN_GROUPS, 0.5 + 2 / GROUP)
 
 
 def _packed(whole: Tensor, scales: Tensor) -> Quantized[Tensor]:

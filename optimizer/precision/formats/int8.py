@@ -22,12 +22,12 @@ from frostfold.precision.formats.integers import (
     Integers,
     Learned,
     held,
-    integer_rates,
     mix_channels,
     scaled_levels,
     stored_rotation,
 )
 from frostfold.precision.formats.smoothing import Smoothing, balanced
+from frostfold.precision.formats.windows import shares_one_scale
 from frostfold.precision.layers import shares_weight
 from frostfold.precision.observers import some_rows
 from frostfold.rewriting.matchers.layers import Layer
@@ -86,11 +86,11 @@ class Int8(Integers):
         scheme = _Scheme(_rotation_for(weight.shape[1])) if is_shared else _best_scheme(specimen)
         parts, correction = _encode_layer(specimen, scheme)
         bias = correction if specimen.bias is None else specimen.bias + correction
-        description = ", ".join(["per image" if math.prod(layer.kernel) > 1 else "per token", *scheme.steps])
+        description = ", ".join(["per image" if shares_one_scale(layer) else "per token", *scheme.steps])
         return Learned(description, None if is_shared else held(specimen.scratch, parts), bias, scheme.smoothing)
 
     def rates(self, processor: Processor, layer: Layer) -> Rates:
-        return integer_rates(layer, processor.int8, 1, rotation_cost=PASS_COST / 2)
+        return self.integer_rates(layer, processor.int8, 1, rotation_cost=PASS_COST / 2)
 
 
 @cache
@@ -139,7 +139,7 @@ def _best_scheme(specimen: Specimen) -> _Scheme:
     weight = some_rows(specimen.weight[: layer.channels // layer.geometry.groups], max(_OUTPUTS_TRIED // taps, 16))
     # The longest row sets the scale of a whole image.
     longest = sample[sample.square().sum(1).argmax()][None]
-    rows = torch.cat([some_rows(sample, _ROWS_TRIED), *([longest] if taps > 1 else [])])[:, :inputs]
+    rows = torch.cat([some_rows(sample, _ROWS_TRIED), *([longest] if shares_one_scale(layer) else [])])[:, :inputs]
 
     def centred_result(x: Tensor, filters: Tensor) -> Tensor:
         return (x - x.mean(0)) @ filters.movedim(1, 0).flatten(1)  # the bias is corrected for the mean
@@ -147,7 +147,7 @@ def _best_scheme(specimen: Specimen) -> _Scheme:
     expected = centred_result(rows, weight)
 
     def cost(scheme: _Scheme) -> float:
-        image = rounded_input(scheme.prepared(rows).T[None], torch.int8, (taps,))
+        image = rounded_input(scheme.prepared(rows).T[None], torch.int8, (taps if shares_one_scale(layer) else 1,))
         actual = centred_result(image[0].T, scaled_levels(scheme.encode(weight), weight.shape))
         return float((actual - expected).norm().nan_to_num(math.inf)) * _WORTH_IT ** len(scheme.steps)
 

@@ -7,7 +7,7 @@ import torch
 from frostfold.graph.nodes import aten, shape
 from frostfold.graph.quantized import Call, Quantized
 from frostfold.precision.costs import Processor, Rates
-from frostfold.precision.formats.integers import Integers, as_whole, integer_rates, largest_of_each
+from frostfold.precision.formats.integers import Integers, as_whole, largest_of_each
 from frostfold.rewriting.matchers.layers import Layer
 from frostfold.rewriting.rules.binary_folding import fold_norm_into_following
 
@@ -39,8 +39,8 @@ class Int8Weights(Integers):
 
     def rates(self, processor: Processor, layer: Layer) -> Rates:
         if group := _group_for(shape(layer.weight)):
-            return integer_rates(layer, processor.int16 * RATE_IN_GROUPS, 1 + 2 / group)
-        return integer_rates(layer, processor.int16, 1)
+            return self.integer_rates(layer, processor.int16 * RATE_IN_GROUPS, 1 + 2 / group)
+        return self.integer_rates(layer, processor.int16, 1)
 
 
 def by_channel(call: Call, weight: Any, rank: int) -> Quantized[Any]:

@@ -17,6 +17,7 @@ from frostfold.graph.scratch import Scratch
 from frostfold.precision.costs import PASS_COST, Rates
 from frostfold.precision.format import Format, LayerFunction, Specimen
 from frostfold.precision.formats.smoothing import Smoothing
+from frostfold.precision.formats.windows import as_matrix, shares_one_scale, takes_windows, windows_of
 from frostfold.precision.layers import is_depthwise, run_layer
 from frostfold.report.advice import NO_CURE, NO_GAIN
 from frostfold.rewriting import build
@@ -27,6 +28,7 @@ from frostfold.rewriting.rule import Refusal
 _CONVS = {1: aten.conv1d.default, 2: aten.conv2d.default, 3: aten.conv3d.default}
 # Decoding may round a weight up, and a rotation sums many.
 _LARGEST_WEIGHT = 1e30
+_LARGEST_WINDOW = 32_768
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,29 @@ class Integers(Format):
         parts = self.encode_in_graph(g, layer.weight) if fit.parts is None else stored(g, name, fit.parts)
         source = layer.input if fit.smoothing is None else fit.smoothing.build(g, layer)
         bias = layer.bias if fit.bias is None else g.add_weight(f"{name}_bias", fit.bias)
-        result = _build(g, replace(layer, input=source, weight=decoded(g.call, parts, shape(layer.weight)), bias=bias))
-        mark_input(result, self.input_dtype)
-        return result
+        if takes_windows(layer):
+            source, weight = windows_of(g.call, layer, source), decoded(g.call, *as_matrix(g.call, layer, parts))
+            product = g.call(aten.linear.default, source, weight, bias)
+        else:
+            weight = decoded(g.call, parts, shape(layer.weight))
+            product = _build(g, replace(layer, input=source, weight=weight, bias=bias))
+        if self.rounds_input(layer):
+            mark_input(product, self.input_dtype)
+        return build.transpose(g, product) if takes_windows(layer) else product
+
+    def rounds_input(self, layer: Layer) -> bool:
+        """In int16, all that a conv's window holds shares one length. A huge window would leave each element little."""
+        is_huge = (
+            shares_one_scale(layer) and math.prod(shape(layer.weight)[1:]) * layer.geometry.groups > _LARGEST_WINDOW
+        )
+        return not (is_huge and self.input_dtype == torch.int16)
+
+    def integer_rates(self, layer: Layer, products: float, bytes_per_weight: float, rotation_cost: float = 0) -> Rates:
+        """The engine takes four input channels at once. It computes in fp32 if they do not divide, or for no gain."""
+        if shape(layer.weight)[1] % 4 or products <= 1 or not self.rounds_input(layer):
+            return Rates(min(products, 1.0), bytes_per_weight)
+        passes = 2 if math.prod(layer.kernel) > 1 else 1  # one more finds the scale of an image, or windows overlap
+        return Rates(products, bytes_per_weight, passes * (PASS_COST + rotation_cost))
 
     def embedding(self, g: Rewriter, node: Node, table: Node) -> Node:
         _require_finite(g, table)
@@ -86,7 +108,11 @@ class Integers(Format):
         def run(x: Tensor) -> Tensor:
             x = x if fit.smoothing is None else fit.smoothing.apply(x, len(layer.kernel))
             # As in the engine, the input is rotated and the weight is not turned back.
-            x = rounded_input(mix_channels(x, layer.axis, parts.rotation), self.input_dtype, layer.kernel)
+            x = mix_channels(x, layer.axis, parts.rotation)
+            if takes_windows(layer):
+                rows = rounded_input(windows_of(operator.call, layer, x), self.input_dtype)
+                return torch.nn.functional.linear(rows, scaled_levels(*as_matrix(operator.call, layer, parts)), bias).mT
+            x = rounded_input(x, self.input_dtype, layer.kernel) if self.rounds_input(layer) else x
             return run_layer(layer, x, scaled_levels(parts, sizes), bias)
 
         return run
@@ -106,14 +132,6 @@ def scaled_levels(parts: Quantized[Tensor], sizes: Sequence[int]) -> Tensor:
     whole = parts.whole if parts.has_nibbles else parts.whole.float()
     weight: Tensor = decoded(operator.call, replace(parts, whole=whole, rotation=None), sizes)
     return weight
-
-
-def integer_rates(layer: Layer, products: float, bytes_per_weight: float, rotation_cost: float = 0.0) -> Rates:
-    """The engine takes four input channels at once, and computes in fp32 if they do not divide or nothing is gained."""
-    if shape(layer.weight)[1] % 4 or products <= 1:
-        return Rates(min(products, 1.0), bytes_per_weight)
-    passes = 2 if math.prod(layer.kernel) > 1 else 1  # one more finds the scale of a whole image
-    return Rates(products, bytes_per_weight, passes * (PASS_COST + rotation_cost))
 
 
 def largest_of_each(call: Call, weight: Any, axes: list[int]) -> Any:

@@ -12,7 +12,6 @@ from benchmarks import scale
 from frostfold.files import mapping, uncached
 from frostfold.folding import blocks
 from frostfold.graph import scratch
-from frostfold.precision import sensitivity
 from frostfold.verification import low_precision
 from tests.support import Model, assert_behaves_like, batch_norm, conv, cube, optimized, parameter, randn, save
 
@@ -20,7 +19,7 @@ from tests.support import Model, assert_behaves_like, batch_norm, conv, cube, op
 @pytest.fixture
 def as_if_large(monkeypatch):
     lowered = [(scratch, "ALLOWANCE"), (scratch, "_SMALLEST_FILE"), (low_precision, "_MOST_HELD")]
-    for module, name in (*lowered, (sensitivity, "PACKED_ALLOWANCE"), (mapping, "WINDOW")):
+    for module, name in (*lowered, (mapping, "WINDOW")):
         monkeypatch.setattr(module, name, 1)
     monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 8)
     monkeypatch.setattr(uncached, "_STRETCH", 1000)

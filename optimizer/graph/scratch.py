@@ -15,8 +15,6 @@ from frostfold.graph.tensors import compact, has_data, raw_bytes
 
 #: The bytes of such copies that one step may hold in memory.
 ALLOWANCE = 192 * MIB
-#: Up to this, the weights of a program that is only tried out are packed once. Beyond it, at each use.
-PACKED_ALLOWANCE = 448 * MIB
 # Smaller tensors are not worth a write.
 _SMALLEST_FILE = MIB // 4
 

@@ -158,7 +158,7 @@ def stored_rotation(g: Rewriter, rotation: Tensor) -> Node:
     """All layers share the one of each width."""
     name = f"hadamard_{len(rotation)}"
     if name not in g.index or g.index[name]._erased:
-        g.index[name] = g.add_weight(name, rotation)
+        g.index[name] = g.add_weight(name, rotation.clone())
     return g.index[name]
 
 

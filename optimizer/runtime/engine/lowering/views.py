@@ -57,6 +57,15 @@ def unflatten(b: Builder, x: View, dim: int, sizes: Sequence[Size]) -> View:
     return reshape(b, x, (*x.sizes[:dim], *sizes, *x.sizes[dim + 1 :]))
 
 
+@lowers("unfold")
+def unfold(b: Builder, x: View, dim: int, size: Size, step: Size) -> View:
+    dim = b.dimension(dim, x.rank)
+    b.require(is_static(size, step) and min(size, step) > 0, "its windows are dynamic or empty")
+    b.require_at_most(size, x.sizes[dim])
+    windows = x.narrow(dim, 0, (x.sizes[dim] - size) // step + 1, step)
+    return windows.restrided((*windows.sizes, size), (*windows.strides, x.strides[dim]))
+
+
 @lowers("unsqueeze")
 def unsqueeze(b: Builder, x: View, dim: int) -> View:
     return x.insert(b.dimension(dim, x.rank + 1))

@@ -42,7 +42,7 @@ def present(reports: dict[str, frostfold.Report], report_paths: list[Path], as_j
     if quiet and not as_json:
         for name, report in reports.items():
             warn([f"{name}: {warning}" if len(reports) > 1 else warning for warning in report.warnings])
-    elif len(reports) == 1:
+    elif as_json or len(reports) == 1:
         show_each(reports, lambda report: _sections(report, report_paths), as_json, header=[results.gains(reports)])
     else:
         files = {Path(file): None for report in reports.values() for file in report.files}

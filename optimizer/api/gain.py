@@ -26,7 +26,7 @@ from frostfold.runtime.provider import Work
 from frostfold.serialization.sources import Source, open_source
 
 #: Set to 0, it makes `--no-bench` the default.
-BENCH_VARIABLE = "FROSTFOLD_BENCH"
+_VARIABLE = "FROSTFOLD_BENCH"
 _SECONDS = 2.0
 _MOST_WEIGHT_BYTES = GIB
 # Loading, timing and profiling take about ten calls.
@@ -45,7 +45,7 @@ def timed(result: Result, source: Source, options: Options) -> Result:
 
 def _with_speed(result: Result, source: Source, options: Options) -> Report:
     report = result.report
-    is_default = options.verify and os.environ.get(BENCH_VARIABLE) != "0"
+    is_default = options.verify and os.environ.get(_VARIABLE) != "0"
     if not (is_default if options.bench is None else options.bench):
         return report
     if not options.bench and report.before.weight_bytes > _MOST_WEIGHT_BYTES:

@@ -14,7 +14,7 @@ from frostfold.graph.devices import callers_precision, full_precision
 from frostfold.graph.nodes import placeholders, results, walk
 from frostfold.graph.program import Program, copy_module
 from frostfold.graph.random_state import seeded
-from frostfold.graph.tensors import clone_together
+from frostfold.graph.tensors import clone_tensors, clone_together
 from frostfold.runtime.executable import Executable
 from frostfold.runtime.groups import Groups
 from frostfold.serialization.placement import inputs_on_own_device, on_own_device
@@ -73,8 +73,7 @@ class Runner:
         inputs = call.case.inputs
         self._counter.start(call.most_steps)
         self.calling.check(inputs)
-        tensors = clone_together({index: value for index, value in enumerate(inputs) if isinstance(value, Tensor)})
-        inputs = inputs_on_own_device(self._placed, [tensors.get(index, value) for index, value in enumerate(inputs)])
+        inputs = inputs_on_own_device(self._placed, clone_tensors(inputs))
         device = torch.device(self._placed.device)
         precision = full_precision if call.in_full_precision else callers_precision
         with seeded(device, call.seed), precision(device):
@@ -82,7 +81,7 @@ class Runner:
         names = [node.name for node in self._program.user_inputs]
         return (
             {Slot(Role.OUTPUT, index): value for index, value in enumerate(outputs)}
-            | {Slot(Role.INPUT, names[index]): inputs[index] for index in tensors}
+            | {Slot(Role.INPUT, name): x for name, x in zip(names, inputs, strict=True) if isinstance(x, Tensor)}
             | {Slot(Role.STATE, name): value for name, value in self.state.items()}
         )
 

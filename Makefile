@@ -22,7 +22,7 @@ test-aarch64: .venv/.emulator
 	$(BIN)/pytest -q -n 2 -p tests.runtime.engine.aarch64 tests/runtime/engine/test_kernels.py
 
 test-hub: .venv/.dev
-	$(QUIET) $(BIN)/pytest -q -m hub
+	$(QUIET) $(BIN)/pytest -q -m 'hub or slow'
 
 test-wheel: .venv/.dev
 	PYTHON=$(PYTHON) bash .ci/wheel

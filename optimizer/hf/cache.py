@@ -56,7 +56,7 @@ class Stores:
 
 
 class StoredLayer(DynamicLayer):  # type: ignore[misc]
-    """What `generate` sees. It may crop or reorder `keys` and `values`, which then hide those of the stores."""
+    """What `generate` sees. It may assign `keys` and `values`, as `crop` does, which then hide those of the stores."""
 
     def __init__(self, stores: Stores, name: str, place: int) -> None:
         self.stores, self._name, self._place = stores, name, place
@@ -72,6 +72,14 @@ class StoredLayer(DynamicLayer):  # type: ignore[misc]
 
     def get_seq_length(self) -> int:
         return self.stores.length if self.is_in(self.stores) else super().get_seq_length()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """In place, since beam search does this for every token."""
+        if not self.is_in(self.stores) or len(beam_idx) != self.stores.rows:
+            super().reorder_cache(beam_idx)
+            return
+        for states in (self.keys, self.values):
+            states.copy_(states.index_select(0, beam_idx))
 
 
 class Keeper:

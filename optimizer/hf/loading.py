@@ -15,7 +15,7 @@ from frostfold.api.load import load_all
 from frostfold.common.errors import UnusableInput, first_line
 from frostfold.common.options import StrPath
 from frostfold.files import manifest
-from frostfold.hf.programs import Component, Decoder
+from frostfold.hf.programs import Component, CopyingDecoder, Decoder
 from frostfold.runtime.startup import EngineChoice
 
 
@@ -32,7 +32,8 @@ def load(path: StrPath, *, engine: EngineChoice = "auto") -> Any:
     if "model" in components:
         _replace_forward(model, lambda given, _: components["model"](given))
     else:
-        _replace_forward(model, Decoder(components, model.config))
+        decoder = Decoder if "keys" in components["decode"].inputs else CopyingDecoder
+        _replace_forward(model, decoder(components, model.config))
     if "encoder" in components:
         _replace_forward(model.get_encoder(), lambda given, _: components["encoder"](given))
     # As the first submodules, they refuse a move to another device or dtype before anything has moved.
@@ -68,9 +69,12 @@ def _require_known_programs(folder: Path, entries: dict[str, Any], model: Any) -
     inputs = {name: entry.get("metadata", {}).get("kwargs", {}) for name, entry in entries.items()}
     steps = {"encoder", "prefill", "decode"} if model.config.is_encoder_decoder else {"decode"}
     is_whole = inputs.keys() == {"model"} and inputs["model"]
-    if not (is_whole or (inputs.keys() == steps and "keys" in inputs["decode"])):
+    is_ours = inputs.keys() == steps and "keys" in inputs["decode"]
+    passes_its_cache = inputs.keys() == {"prefill", "decode"} and "cache" in inputs["decode"]
+    if not (is_whole or is_ours or (passes_its_cache and not model.config.is_encoder_decoder)):
         raise UnusableInput(
-            f"{folder} was exported for another generation loop. Use 'frostfold export', or frostfold.load_all."
+            f"{folder} has programs that `generate` cannot run by themselves: {', '.join(inputs)}. "
+            "Use 'frostfold export', or frostfold.load_all."
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -60,10 +61,15 @@ class Decoder:
     def __init__(self, components: Mapping[str, Component], config: Any) -> None:
         self._components, self._config, self._names = components, config, StepNames.of(config)
         self._inputs = components["decode"].inputs
+
+    @cached_property
+    def _keeper(self) -> Keeper:
         shapes = {part: {name: each["shape"] for name, each in self._leaves(part).items()} for part in PARTS}
-        self._keeper = Keeper(shapes, _dtype(next(iter(self._leaves("keys").values()))))
+        return Keeper(shapes, _dtype(next(iter(self._leaves("keys").values()))))
 
     def __call__(self, given: dict[str, Any], use_cache: bool) -> Any:
+        if self._names.ids not in given:
+            raise InputRejected(f"The model was exported with {self._names.ids}, and needs it.")
         cache = given.pop("cache", None)
         if cache is None:
             cache = self._new_cache()
@@ -108,8 +114,6 @@ class Decoder:
         return logits
 
     def _step(self, program: str, given: dict[str, Any], cache: Any) -> Any:
-        if self._names.ids not in given:
-            raise InputRejected(f"The model was exported with {self._names.ids}, and needs it.")
         rows, count = given[self._names.ids].shape
         stores = self._keeper.with_room(cache, rows, count)
         self._complete(given, rows, stores.length, count)
@@ -135,3 +139,16 @@ class Decoder:
 
     def _leaves(self, name: str) -> Mapping[str, Any]:
         return self._inputs[name]["leaves"]  # type: ignore[no-any-return]
+
+
+class CopyingDecoder(Decoder):
+    """For the programs of transformers' own `export_for_generation`, which take a whole cache and return a new one."""
+
+    def _step(self, program: str, given: dict[str, Any], cache: Any) -> Any:
+        (rows, count), past, kept = given[self._names.ids].shape, cache.get_seq_length(), given.pop("logits_to_keep", 0)
+        self._complete(given, rows, past, count)
+        if self._names.mask not in self._inputs and given[self._names.mask].all():
+            del given[self._names.mask]
+        output = self._components["decode" if past else "prefill"](given | {"cache": cache})
+        cache.layers = output.cache.layers
+        return {"logits": output.logits[:, slice(-kept, None) if isinstance(kept, int) else kept]}

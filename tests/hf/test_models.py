@@ -70,6 +70,35 @@ def test_a_step_writes_into_the_cache_and_a_copy_of_it_goes_its_own_way(served):
     assert (cache.layers[0].keys.data_ptr(), cache.get_seq_length()) == (address, 8)
 
 
+def test_a_cache_is_cropped_in_place_grows_and_passes_to_and_from_eager(served):
+    model, _, loaded, _ = served(tiny.decoder)
+    ids = torch.arange(300)[None] % 17 + 3
+    expected, cache = model(ids).logits.detach(), transformers.DynamicCache()
+    with torch.no_grad():
+        model(ids[:, :4], cache=cache)
+    loaded(ids[:, 4:9], cache=cache)
+    address = cache.layers[0].keys.data_ptr()
+    cache.crop(-2)
+    assert_close(loaded(ids[:, 7:8], cache=cache).logits, expected[:, 7:8])
+    assert cache.layers[0].keys.data_ptr() == address
+    assert_close(loaded(ids[:, 8:299], cache=cache).logits, expected[:, 8:299])
+    assert_close(model(ids[:, 299:], cache=cache).logits.detach(), expected[:, 299:])
+    with pytest.raises(frostfold.InputRejected, match=r"must have the shape \[1, 301\]"):
+        loaded(ids[:, :1], attention_mask=torch.ones(1, 1), cache=cache)
+
+
+def test_recorded_calls_serve_as_inputs(served, tmp_path):
+    _, tokenizer, loaded, folder = served(tiny.decoder)
+    inputs = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+    with frostfold.hf.recording(loaded, tmp_path):
+        expected = generated(loaded, inputs).logits
+    generated(loaded, inputs)
+    files = sorted((tmp_path / "decode").iterdir())
+    assert_close(loaded.exported_programs["decode"](**torch.load(files[-1]))["logits"][:, -1], expected[-1])
+    assert len(files) == len(expected)
+    assert frostfold.verify(folder.with_name("exported"), folder, inputs=tmp_path).passed
+
+
 def test_streaming_and_the_text_generation_pipeline(served):
     model, tokenizer, loaded, folder = served(tiny.decoder)
     options = {"max_new_tokens": 5, "do_sample": False, "return_full_text": False}
@@ -134,5 +163,7 @@ def test_the_folder_of_transformers_own_exporter_passes_its_cache_along(tmp_path
         cache = output.cache
     assert (type(cache), cache.get_seq_length()) == (transformers.DynamicCache, 6)
     assert_close(output.logits, model(ids, attention_mask=mask).logits[:, 5:].detach())
-    with pytest.raises(frostfold.UnusableInput, match="another generation loop"):
-        frostfold.hf.load(tmp_path / "b")
+    loaded = frostfold.hf.load(tmp_path / "b", engine="torch")
+    for inputs in ({"input_ids": ids, "attention_mask": mask}, {"input_ids": ids[:1, :3]}):
+        expected, actual = (generated(each, inputs) for each in (model, loaded))
+        assert_close(torch.stack(actual.logits), torch.stack(expected.logits))

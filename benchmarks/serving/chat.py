@@ -28,7 +28,7 @@ HEADER = (
     "|---|--:|--:|--:|--:|--:|"
 )
 _ROUNDS, _NEW_TOKENS, _SHORT, _PROMPT, _LONG = 3, 48, 16, 512, 2000
-_PASSAGES, _CALIBRATION_PASSAGES = 6, 16
+_PASSAGES, _CALIBRATION_PASSAGES, _CALIBRATION_LENGTH = 6, 16, 256
 _PAUSE = 0.05
 
 #: Takes a prompt, the number of tokens to add, and how many of the prompt's it may remember from its last such call.
@@ -99,9 +99,10 @@ def _our_folders(part: str, folder: Path) -> dict[str, Path]:
     if part == "int4-weights":
         inputs = folder / "chat-inputs"
         if not inputs.exists():
-            with frostfold.hf.recording(frostfold.hf.load(plain), inputs) as model:
+            with frostfold.hf.recording(frostfold.hf.load(plain), inputs.with_suffix(".draft")) as model:
                 for ids in _passages(_texts()[1], _CALIBRATION_PASSAGES):
-                    model(torch.tensor([ids]))
+                    model(torch.tensor([ids[:_CALIBRATION_LENGTH]]))
+            inputs.with_suffix(".draft").rename(inputs)
         calibrated = optimized(NAME, folder, variant=f"{part}-with-inputs", precision=part, inputs=inputs)
         folders[f"frostfold {part} with --inputs"] = calibrated
     return folders

@@ -47,7 +47,7 @@ def verify(
         return verdict
 
     if len(pairs) == 1:
-        return compare(a, b, given)
+        return compare(a, b, inputs_for(next(iter(pairs)), given))
     return _together({name: compare(one, other, inputs_for(name, given)) for name, (one, other) in pairs.items()})
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -165,9 +166,10 @@ def _race(contestants: list[_Contestant]) -> None:
         for figure, (prompt, count, remembered) in calls.items():
             for contestant, number, way in turns[round_:] + turns[:round_]:
                 time.sleep(_PAUSE)
-                tokens, (start, first, *others) = way(prompt, count, remembered)
-                rate = len(others) / (others[-1] - first) if others else len(prompt) / (first - start)
-                contestant.rates.setdefault((figure, number), []).append(rate)
+                tokens, stamps = way(prompt, count, remembered)
+                first, *others = (end - start for start, end in pairwise(stamps))
+                rates = [1 / seconds for seconds in others] or [len(prompt) / first]
+                contestant.rates.setdefault((figure, number), []).extend(rates)
                 contestant.tokens += tokens if number == 0 else []
 
 

@@ -181,7 +181,11 @@ def test_gathering_and_patches(chance):
 
     def body(m, x, index):
         joined = F.fold(F.unfold(x, side, stride=side).tanh() * 2, x.shape[2:], side, stride=side)
-        return x.gather(dim, index), joined.unfold(2, 2, side).flatten(3) * 2, F.unfold(x, (2, 1), dilation=2, stride=(1, 3))
+        return (
+            x.gather(dim, index),
+            joined.unfold(2, 2, side).flatten(3) * 2,
+            F.unfold(x, (2, 1), dilation=2, stride=(1, 3)),
+        )
 
     assert not agrees(chance, Model(body), x, index, kernel="elementwise").left
 

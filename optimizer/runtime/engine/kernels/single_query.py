@@ -70,7 +70,7 @@ class SingleQuery:
                 count = smaller(end - first_key, _KEYS_PER_BLOCK)
                 for member in loop(0, self._group):
                     self._weigh([*head, member], piece, first_key, count)
-                self._add_values(head, piece, first_key, count)
+                self._add_values(head, piece, first_key, count, smaller(first_key + 2 * _KEYS_PER_BLOCK, end) - 1)
         team.barrier()
         for unit in loop(*team.share(math.prod(self._head_sizes) * self._group)):
             self._join(team, unravel(unit, [*self._head_sizes, self._group]))
@@ -103,14 +103,14 @@ class SingleQuery:
         (self._decays + head[-1] * lanes.count).store(decay, lanes)
 
     def _scores(self, head: list[Operand], first_key: Operand, count: Operand) -> Value:
-        """Of a vector of keys. Lanes past `count` read the last key again, and get no weight."""
+        """Of a vector of keys, whose values it prefetches. Lanes past `count` repeat the last key, with no weight."""
         kernel, lanes = self._kernel, self._lanes
         features = range(0, self._depth, lanes.count)
         query = [kernel.queries.at(*head, 0, feature).load(lanes) for feature in features]
 
         def products(lane: int) -> Value:
             key = first_key + smaller(lane, count - 1)
-            _prefetch(kernel.values.at(*head, key + _KEYS_PER_BLOCK), self._features)
+            _prefetch(kernel.values.at(*head, key), self._features)
             total = self._filled(0.0)
             for feature, part in zip(features, query, strict=True):
                 total = fma(kernel.keys.at(*head, key, feature).load(lanes), part, total)
@@ -132,12 +132,13 @@ class SingleQuery:
         masked: Value = select(present.mask, scores, -math.inf)
         return masked
 
-    def _add_values(self, head: list[Operand], piece: Operand, first_key: Operand, count: Operand) -> None:
+    def _add_values(self, head: list[Operand], piece: Operand, first_key: Operand, count: Operand, last: Value) -> None:
+        """Meanwhile prefetches the keys of the next block, up to `last`."""
         kernel, lanes = self._kernel, self._lanes
         upcoming = Variable(first_key + _KEYS_PER_BLOCK)
 
         def prefetch() -> None:
-            _prefetch(kernel.keys.at(*head, 0, smaller(upcoming.value, first_key + 2 * _KEYS_PER_BLOCK)), self._depth)
+            _prefetch(kernel.keys.at(*head, 0, smaller(upcoming.value, last)), self._depth)
             upcoming.value += 1
 
         for first_member, height in runs(self._group, ROWS):

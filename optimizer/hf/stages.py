@@ -113,6 +113,8 @@ def _step(model: Any, batches: Sequence[Batch], encoded: Batch, *, is_first: boo
             cache.layers[index] = TracedLayer(keys[name][place], values[name][place], *lengths)
         if encoded:
             cache = EncoderDecoderCache(cache, _filled(model, cross_keys or {}, cross_values or {}))
+        # Any input may alias the cache that is written, so no rule would touch a lookup that reads one directly.
+        given |= {name: given[name].clone() for name in (names.ids, names.positions) if name in given}
         results = {"logits": _forward(model, given, cache).logits}
         for part in PARTS if is_first else ():
             states = _states(cache.cross_attention_cache, part)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
 import frostfold
 from tests import pages
@@ -88,7 +89,10 @@ def test_the_embedding_service(provide):
 
 def test_the_chat_model(provide, capsys):
     provide("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model)
-    messages = pages.follow("docs/guides/chat.md")["messages"]
+    defined = pages.follow("docs/guides/chat.md")
+    messages, config = defined["messages"], defined["model"].config
+    stored = {(weight.dtype, *weight.shape) for weight in load_file("smollm-fast/weights.safetensors").values()}
+    assert (torch.float32, config.vocab_size, config.hidden_size) not in stored
     assert capsys.readouterr().out.split() == f"{messages[1]['content']} {messages[3]['content']}".split()
 
 

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from frostfold.common.sizes import MIB
 from frostfold.runtime.engine import memory
 from frostfold.runtime.engine.kernels.elementwise import Elementwise
 from frostfold.runtime.engine.kernels.product import Product
@@ -16,7 +17,7 @@ from frostfold.runtime.engine.native.machine import Machine
 from frostfold.runtime.engine.native.threads import ROW_HEADER
 from frostfold.runtime.engine.plan.expressions import Literal, Lookup
 from frostfold.runtime.engine.plan.size_vector import SizeVector
-from frostfold.runtime.engine.plan.sizes import Polynomial, Size, is_static
+from frostfold.runtime.engine.plan.sizes import Polynomial, Size, evaluate, is_static
 from frostfold.runtime.engine.plan.views import Buffer, Constant, Temporary, View
 from frostfold.runtime.engine.templates import Address, Call, compiled, parts_of, views_of
 
@@ -24,6 +25,7 @@ from frostfold.runtime.engine.templates import Address, Call, compiled, parts_of
 _ABSOLUTE, _ARENA, _FIRST_EXTERNAL = range(3)
 # Less work than this is done before a second thread would have started. A multiplication counts as 1/16 element.
 _LEAST_SHARED_WORK = 20_000
+_LARGEST_CACHED = 48 * MIB
 _MOST_PLACEMENTS = 256
 
 
@@ -136,11 +138,13 @@ class Schedule:
 
 
 def _looking_ahead(steps: list[Step]) -> list[Step]:
-    """Tells each product that streams its weights where the next one's are."""
+    """Tells each product that streams its weights where the next one's are, and whether any cache could hold all."""
     upcoming, told = None, []
+    streams = sum(evaluate(step.kernel.weight_bytes) for step in steps) > _LARGEST_CACHED
     for step in reversed(steps):
         if isinstance(step.kernel, Product) and (panels := step.kernel.streamed_panels):
-            step, upcoming = Step(replace(step.kernel, upcoming=upcoming), step.node), panels
+            kernel = replace(step.kernel, upcoming=upcoming, tile=replace(step.kernel.tile, streams=streams))
+            step, upcoming = Step(kernel, step.node), panels
         told.append(step)
     return told[::-1]
 

@@ -39,6 +39,8 @@ from frostfold.runtime.engine.native.machine import Machine
 ROWS = 6
 CACHE_LINE = 64
 _UNROLL = 2
+# Tiles share their rows evenly, so one with no more than this has no others beside it.
+_SURELY_ALONE = 2
 # How many bytes ahead the scales of groups are prefetched.
 _FACTORS_AHEAD = 2048
 
@@ -94,6 +96,8 @@ class Tile:
     #: Of the rows, and so of the multiplications: fp32, or one of those that `add_dot_products` takes.
     operand: torch.dtype = torch.float32
     groups: Groups | None = None
+    #: Whether the program's weights outgrow every cache. A lone tile then keeps them out, which spares all other data.
+    streams: bool = False
     PARAMETERS = 14
 
     @property
@@ -112,16 +116,16 @@ class Tile:
         lines = self.vectors * lanes.count * steps_per_load(self.dtype) * self.dtype.itemsize // CACHE_LINE
         upcoming = Variable(ahead)
 
-        def prefetch() -> None:
+        def prefetch(is_read_once: bool) -> None:
             for _ in range(max(lines, 1)):
-                Pointer.at(upcoming.value, INT8).prefetch()
+                Pointer.at(upcoming.value, INT8).prefetch(is_read_once=is_read_once)
                 upcoming.value += ahead_stride
 
         for count in cases(row_count, range(1, ROWS + 1)):
             rows = [Pointer.at(source, ELEMENTS[self.operand]) + Pointer.at(offsets, INT)[row] for row in range(count)]
             places = [Pointer.at(sums) + at * lanes.count for at in range(count * self.vectors)]
             add = partial(self.add_products, rows=rows, weights=Variable(panel), panel_stride=panel_stride)
-            add = partial(add, before_each_load=prefetch)
+            add = partial(add, before_each_load=partial(prefetch, self.streams and count <= _SURELY_ALONE))
             if self.groups:
                 with when(accumulates.equals(0)):
                     for place in places:

@@ -333,9 +333,9 @@ class Pointer:
             return _intrinsic(name, kind, where, INT32(1), mask, _raw(0, kind))
         return _intrinsic(name, _VOID, stored.ir, where, INT32(1), mask)
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. Any address is allowed."""
-        _intrinsic("llvm.prefetch.p0", _VOID, self.ir, INT32(0), INT32(2), INT32(1))
+    def prefetch(self, *, is_read_once: bool = False) -> None:
+        """Into the second-level cache, or so that it pushes nothing out of that. Any address is allowed."""
+        _intrinsic("llvm.prefetch.p0", _VOID, self.ir, INT32(0), INT32(0 if is_read_once else 2), INT32(1))
 
     def increment_atomically(self) -> Value:
         """Returns the old value."""

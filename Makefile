@@ -43,7 +43,7 @@ readme: .venv/.dev
 
 PROGRAMS ?= 20000
 fuzz: .venv/.dev
-	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 tests/test_random_programs.py tests/api/test_random_programs_changed.py tests/files/test_mutated_files.py
+	FROSTFOLD_PROGRAMS=$(PROGRAMS) $(BIN)/pytest -q -n 2 -m '' tests/test_random_programs.py tests/api/test_random_programs_changed.py tests/files/test_mutated_files.py
 
 # In rounds, since a process keeps every kernel that it has compiled.
 FIRST_SEED ?= 0

@@ -50,7 +50,7 @@ def export_module(program):
     return module
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("shard", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, SHARDS))])
 def test_random_programs(shard, onednn_wins):
     chance, count, rejected = random.Random(FIRST_SEED + shard), PROGRAMS // SHARDS, 0
     for _ in range(count):

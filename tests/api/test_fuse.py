@@ -105,6 +105,7 @@ def test_a_backend_is_found_by_entry_point(tmp_path, monkeypatch):
     assert frostfold.load(tmp_path / "out.pt2")(torch.ones(3)).tolist() == [-2] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_the_inductor_backend_compiles_a_group(tmp_path):
     model = Model(lambda m, x: (x * m.w + 1).tanh().sum(), w=randn(3))

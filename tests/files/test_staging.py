@@ -93,7 +93,15 @@ def test_a_full_scratch_disk_is_not_blamed_on_the_file(source):
         frostfold.load(source)
 
 
-def test_ctrl_c_while_writing_leaves_the_earlier_output(source, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A job in the background starts with that signal ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_while_writing_leaves_the_earlier_output(source, monkeypatch, ctrl_c):
     frostfold.optimize(another(), source.with_name("out.pt2"))
     before = snapshot(source.parent)
     monkeypatch.setattr(writer, "_example_bytes", lambda _: signal.raise_signal(signal.SIGINT))
@@ -103,7 +111,7 @@ def test_ctrl_c_while_writing_leaves_the_earlier_output(source, monkeypatch):
 
 
 @posix_only
-def test_ctrl_c_between_two_renames_lets_both_finish(source, monkeypatch):
+def test_ctrl_c_between_two_renames_lets_both_finish(source, monkeypatch, ctrl_c):
     def interrupted(path, target, replace=Path.replace):
         replace(path, target)
         if target.suffix == ".pt2":

@@ -1,5 +1,6 @@
 """The memory that kernels work in: blocks for constants, and an arena for each thread's temporaries."""
 
+import ctypes
 import mmap
 import threading
 from collections.abc import Sequence
@@ -29,6 +30,14 @@ def allocate(size: int) -> Tensor:
     block = torch.frombuffer(pages, dtype=torch.uint8)
     start = -block.data_ptr() % _HUGE_PAGE
     return block[start : start + size]
+
+
+def in_huge_pages(tensor: Tensor) -> Tensor:
+    """For a new tensor of torch's own. A large one is mapped afresh, and small pages would take long to fault in."""
+    if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start, end = round_up(tensor.data_ptr(), mmap.PAGESIZE), tensor.data_ptr() + tensor.nbytes
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def arena(size: int) -> int:

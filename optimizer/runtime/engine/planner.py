@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from frostfold.graph.nodes import aten, example, fake
 from frostfold.graph.tensors import outermost_first, same_layout
+from frostfold.runtime.engine.memory import in_huge_pages
 from frostfold.runtime.engine.plan.size_vector import SizeVector
 from frostfold.runtime.engine.plan.views import Constant, View, dense_strides
 from frostfold.runtime.engine.regions import LoweredRegion
@@ -25,7 +26,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
     def new(self) -> Tensor:
-        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device="cpu")
+        return in_huge_pages(torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device="cpu"))
 
 
 class Plan(NamedTuple):

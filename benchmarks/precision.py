@@ -18,6 +18,7 @@ import frostfold
 from benchmarks.contestants import NINE, Entry, onnxruntime_on, openvino_on
 from benchmarks.race import PAUSE
 from benchmarks.real_inputs import Inputs, real_inputs
+from benchmarks.tool import print_row
 from frostfold.api.bench import interleave
 from frostfold.verification.compare import relative_error
 
@@ -84,10 +85,6 @@ def race(model: str, folder: Path, seconds: float, max_error: float) -> dict[str
     medians = dict(zip(runs, map(statistics.median, samples), strict=True))
     baseline = min(medians[name] for name in _IN_FP32)
     return {name: Score(baseline / medians[name], errors[name]) for name in runs}
-
-
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def within_budget(errors: list[float], max_error: float) -> str:

@@ -85,26 +85,13 @@ def conv(
     output = b.temporary((b.sizes[0], *b.sizes[2:], b.sizes[1]), b.dtype)
 
     is_plain_3x3 = (kernel, stride, dilation) == ((3, 3), [1, 1], [1, 1])
-    operand = operand_dtype(b, weight)
     unrounded = with_bias(b, weight.scaled(b, Computed()), bias, output.sizes)
     if groups > 1 and weight.sizes[:2] == (groups, 1) and count < 3:
         _depthwise(b, _padded_image(b, x, margins), weight.values, unrounded, output, stride, dilation)
-    elif is_plain_3x3 and (side := _winograd_side(b, weight.unrotated(b), output, groups, operand)):
+    elif is_plain_3x3 and (side := _winograd_side(b, weight.unrotated(b), output, groups, operand_dtype(b, weight))):
         _winograd(b, x, weight.unrotated(b), unrounded, output, margins, side)
     else:
-        if math.prod(kernel) == 1 and all(margin == (0, 0) for margin in margins):  # only these pixels are read
-            for axis, (size, step) in enumerate(zip(output.sizes[1:-1], stride, strict=True), 2):
-                x = x.narrow(axis, 0, size, step)
-            stride = [1] * count
-        elif math.prod(kernel) == 1:
-            operand = torch.float32  # the scales of the pixels would not line up with the result
-        values = weight.unrotated(b) if operand.is_floating_point else weight.values
-        filters = values.unflatten(0, groups, weight.sizes[0] // groups)
-        panels, tile = panels_for(b, filters.move(2, -1), 1, operand, math.prod(output.sizes[:-1]))
-        image = _padded_image(b, x, margins, operand if operand.is_floating_point else x.dtype)
-        image, result = source_for(b, image, weight, tile)
-        source = windows(image, output.sizes[1:-1], kernel, stride, dilation)
-        _direct(b, source, panels, tile, with_bias(b, result, bias, output.sizes), output)
+        _by_windows(b, x, weight, bias, output, margins, stride, dilation, groups)
     return output.move(-1, 1)
 
 
@@ -119,6 +106,34 @@ def _require_moderate(b: Builder, weight: View) -> None:
     """Some of torch's kernels skip the padding where we multiply zeros, and Winograd's transforms could overflow."""
     if weights.is_weight(weight):
         b.shared.require(weight.buffer.weight, weights.is_moderate)
+
+
+def _by_windows(
+    b: Builder,
+    x: View,
+    weight: Encoded,
+    bias: View | None,
+    output: View,
+    margins: Margins,
+    stride: list[int],
+    dilation: list[int],
+    groups: int,
+) -> None:
+    """A direct conv, in the narrowest numbers that its weight and this processor allow."""
+    kernel, operand = weight.sizes[2:], operand_dtype(b, weight)
+    if math.prod(kernel) == 1 and all(margin == (0, 0) for margin in margins):  # only these pixels are read
+        for axis, (size, step) in enumerate(zip(output.sizes[1:-1], stride, strict=True), 2):
+            x = x.narrow(axis, 0, size, step)
+        stride = [1] * len(kernel)
+    elif math.prod(kernel) == 1:
+        operand = torch.float32  # the scales of the pixels would not line up with the result
+    values = weight.unrotated(b) if operand.is_floating_point else weight.values
+    filters = values.unflatten(0, groups, weight.sizes[0] // groups)
+    panels, tile = panels_for(b, filters.move(2, -1), 1, operand, math.prod(output.sizes[:-1]))
+    image = _padded_image(b, x, margins, operand if operand.is_floating_point else x.dtype)
+    image, result = source_for(b, image, weight, tile)
+    source = windows(image, output.sizes[1:-1], kernel, stride, dilation)
+    _direct(b, source, panels, tile, with_bias(b, result, bias, output.sizes), output)
 
 
 def _direct(b: Builder, source: View, panels: View, tile: Tile, epilogue: Expression, output: View) -> None:
